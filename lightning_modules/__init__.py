@@ -1,0 +1,1 @@
+"""The paper's models and data, and the training and study commands."""

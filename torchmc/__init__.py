@@ -1,0 +1,78 @@
+"""Calibration and multicalibration as batched tensor operations."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from torchmc import functional
+    from torchmc.auditing import Audit, audit
+    from torchmc.callback import CalibrationCallback
+    from torchmc.groups import Groups
+    from torchmc.heads import (
+        HJZ,
+        HKRR,
+        BetaCalibration,
+        Calibrated,
+        GroupSplines,
+        Head,
+        HistogramBinning,
+        IsotonicRegression,
+        MulticlassTemperatureScaling,
+        PlattScaling,
+        TemperatureScaling,
+        TopLabel,
+        load,
+    )
+    from torchmc.metrics import GroupECE, GroupSmoothECE
+    from torchmc.sweeping import Sweep, paper_grid, sweep
+
+__all__ = [
+    "HJZ",
+    "HKRR",
+    "Audit",
+    "BetaCalibration",
+    "Calibrated",
+    "CalibrationCallback",
+    "GroupECE",
+    "GroupSmoothECE",
+    "GroupSplines",
+    "Groups",
+    "Head",
+    "HistogramBinning",
+    "IsotonicRegression",
+    "MulticlassTemperatureScaling",
+    "PlattScaling",
+    "Sweep",
+    "TemperatureScaling",
+    "TopLabel",
+    "audit",
+    "functional",
+    "load",
+    "paper_grid",
+    "sweep",
+]
+
+# Names load on first use, so `--help` needs no torch and serving needs no Lightning.
+_HOMES = {
+    "auditing": ("Audit", "audit"),
+    "callback": ("CalibrationCallback",),
+    "groups": ("Groups",),
+    "metrics": ("GroupECE", "GroupSmoothECE"),
+    "sweeping": ("Sweep", "paper_grid", "sweep"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'torchmc' has no attribute {name!r}")
+    if name == "functional":
+        return import_module("torchmc.functional")
+    home = next((home for home, names in _HOMES.items() if name in names), "heads")
+    globals()[name] = getattr(import_module(f"torchmc.{home}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

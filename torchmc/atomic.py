@@ -1,0 +1,23 @@
+"""Write a file so that a kill or a full disk leaves the earlier one whole."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a draft path of the same name, which replaces ``path`` if the block ends cleanly."""
+    final = Path(path).resolve()
+    final.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=final.parent, prefix=".draft-") as folder:
+        draft = Path(folder) / final.name
+        yield draft
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        if final.exists():
+            shutil.copymode(final, draft)
+        draft.replace(final)
