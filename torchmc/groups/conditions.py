@@ -1,0 +1,128 @@
+"""Conditions on columns. They are plain data, and nothing in them is ever run."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from torchmc.groups.columns import Column, as_level
+
+Clause = dict[str, dict[str, Any]]  # {column: {operator: operand}}, all of which must hold
+Condition = list[Clause]  # any of which must hold
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OPERATORS = ("==", "!=", "in", "not in", *_ORDERINGS, "contains")
+_COLLECTIONS = (list, tuple, set, frozenset, range, np.ndarray)
+_BLOCK_CELLS = 2**22
+
+
+def parse(name: str, condition: Any) -> Condition:
+    """Check a condition as a user wrote it, and spell out its short forms.
+
+    >>> parse("young women", {"sex": "F", "age": {"<": 30}})
+    [{'sex': {'in': ['F']}, 'age': {'<': 30}}]
+    """
+    clauses = condition if isinstance(condition, list | tuple) else [condition]
+    if not clauses or not all(isinstance(clause, Mapping) and clause for clause in clauses):
+        raise ValueError(
+            f"group {name!r}: a condition maps columns to tests, as in "
+            f"{{'sex': 'F', 'age': {{'<': 30}}}}, or is a list of such; got {condition!r}"
+        )
+    return [
+        {
+            str(column): _parse_tests(f"group {name!r}, column {column!r}", tests)
+            for column, tests in clause.items()
+        }
+        for clause in clauses
+    ]
+
+
+def _parse_tests(place: str, tests: Any) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for test, operand in (tests if isinstance(tests, Mapping) else {"in": tests}).items():
+        if test not in _OPERATORS:
+            raise ValueError(f"{place}: {test!r} is not one of {', '.join(_OPERATORS)}")
+        if test in _ORDERINGS:
+            parsed[test] = as_level(operand)
+            if not isinstance(parsed[test], int | float):
+                raise ValueError(f"{place}: {test} needs a finite number, not {operand!r}")
+        elif test == "contains":
+            if not isinstance(operand, str) or not operand:
+                raise ValueError(f"{place}: contains needs some text, not {operand!r}")
+            parsed[test] = operand
+        else:
+            test = {"==": "in", "!=": "not in"}.get(test, test)
+            if test in parsed:
+                raise ValueError(f"{place}: give the values for {test!r} as one list")
+            operands = operand if isinstance(operand, _COLLECTIONS) else [operand]
+            if isinstance(operands, set | frozenset):
+                operands = sorted(operands, key=str)
+            parsed[test] = [as_level(value) for value in operands]
+    if not parsed:
+        raise ValueError(f"{place}: there is no test")
+    return parsed
+
+
+def evaluate(conditions: Sequence[Condition], columns: Mapping[str, Column]) -> np.ndarray:
+    """Say which of the N rows meet each of the G conditions, as ``(N, G)`` booleans."""
+    # Intersections repeat their parents' tests, so each distinct test is numbered and run once.
+    numbers: dict[str, int] = {}
+    tests: list[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]] = []
+
+    def number(column: str, test: str, operand: Any) -> int:
+        key = repr((column, test, operand))
+        if key not in numbers:
+            numbers[key] = len(tests)
+            tests.append((columns[column].data, _prepare(columns[column], test, operand)))
+        return numbers[key]
+
+    plans = [
+        [[number(c, *test) for c in clause for test in clause[c].items()] for clause in condition]
+        for condition in conditions
+    ]
+    rows = len(next(iter(columns.values())).data)
+    members = np.empty((rows, len(plans)), dtype=bool)
+    step = math.ceil(_BLOCK_CELLS / (len(plans) + len(tests)))
+    for start in range(0, rows, step):
+        passed = [test(data[start : start + step]) for data, test in tests]
+        block = [
+            reduce(operator.or_, (reduce(operator.and_, (passed[t] for t in c)) for c in plan))
+            for plan in plans
+        ]
+        members[start : start + step] = np.stack(block).T
+    return members
+
+
+def _prepare(column: Column, test: str, operand: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from a run of ``column.data`` to the rows that pass."""
+    if column.values is None:
+        return lambda numbers: _test_numbers(column.name, numbers, test, operand)
+    if test in _ORDERINGS:
+        passes = _ORDERINGS[test](column.numbers, operand)
+    elif test == "contains":
+        passes = [isinstance(value, str) and operand in value for value in column.values]
+    else:
+        wanted = set(operand)
+        passes = [(level in wanted) == (test == "in") for level in column.levels]
+    return np.asarray(passes, dtype=bool).take
+
+
+def _test_numbers(name: str, numbers: np.ndarray, test: str, operand: Any) -> np.ndarray:
+    if test in _ORDERINGS:
+        return _ORDERINGS[test](numbers, operand)
+    if test == "contains":
+        if not np.isnan(numbers).all():  # a batch with no text at all may arrive as NaN
+            raise ValueError(f"column {name!r} holds numbers, and contains needs text")
+        operand = []
+    found = np.zeros(len(numbers), dtype=bool)
+    for level in operand:
+        if level is None:
+            found |= np.isnan(numbers)
+        elif not isinstance(level, str):
+            found |= numbers == level
+        elif level in ("inf", "-inf"):
+            found |= numbers == float(level)
+    return ~found if test == "not in" else found

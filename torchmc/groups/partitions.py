@@ -1,0 +1,141 @@
+"""Split a column into levels or ranges, and cross the splits of several columns."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchmc.functional.inputs import MAX_GROUPS
+from torchmc.groups.columns import NO_NUMBER, Column, Level, as_level
+from torchmc.groups.conditions import Clause
+
+MOST_NUMERIC_LEVELS = 20  # a number with more values than this is an amount, not a code
+_IDENTIFIER_ROWS = 200  # from this many rows on, a column with no repeats is an identifier
+
+
+class Partition(NamedTuple):
+    """Disjoint parts of one column: each has a name and tests, and ``codes (N,)`` index them."""
+
+    column: str
+    parts: list[tuple[str, dict[str, Any]]]
+    codes: np.ndarray  # len(parts) for a row in no part
+
+
+def automatically(column: Column, min_rows: int) -> Partition:
+    """Split a category into levels, and an amount into quartiles."""
+    if column.is_numeric():
+        numbers = column.as_numbers()
+        distinct = np.unique(numbers[~np.isnan(numbers)])
+        if len(distinct) > MOST_NUMERIC_LEVELS:
+            # Whole amounts this close together would repeat by chance (the birthday problem).
+            crowded = np.ptp(distinct) < len(distinct) ** 2 / 20
+            if crowded and (distinct == np.floor(distinct)).all():
+                _refuse_identifier(column, len(distinct))
+            return by_quantiles(column, 4)
+    return by_levels(column, min_rows)
+
+
+def by_levels(column: Column, min_rows: int) -> Partition:
+    """One part for each value that at least ``min_rows`` rows have. Missing is a value."""
+    values: Any
+    if column.values is None:
+        values = np.unique(column.data)
+        _refuse_identifier(column, len(values))
+        codes = np.searchsorted(values, column.data)
+    else:
+        values, codes = column.values, column.data
+        _refuse_identifier(column, len(values))
+    levels = [as_level(value) for value in values]
+    _refuse_lookalikes(column.name, values, levels)
+    sizes: dict[Level, int] = {}
+    for level, size in zip(levels, np.bincount(codes).tolist(), strict=True):
+        sizes[level] = sizes.get(level, 0) + size
+    kept = [level for level, size in sizes.items() if size >= min_rows]
+    if len(kept) > MAX_GROUPS:
+        raise ValueError(
+            f"column {column.name!r} has {len(kept):,} levels, and the limit is {MAX_GROUPS:,} "
+            "groups. Leave it out if it is an identifier, or raise the minimum size."
+        )
+    kept.sort(key=lambda level: (level is None, isinstance(level, str), level))
+    place = {level: index for index, level in enumerate(kept)}
+    lookup = np.array([place.get(level, len(kept)) for level in levels], dtype=np.int16)
+    return Partition(column.name, [_level(column.name, level) for level in kept], lookup[codes])
+
+
+def by_ranges(column: Column, edges: Sequence[float]) -> Partition:
+    """Parts below, between and above ``edges``, closed on the left, and one for missing."""
+    name, numbers = column.name, column.as_numbers()
+    parts = [
+        (f"{name}<{edges[0]}", {"<": edges[0]}),
+        *((f"{low}<={name}<{high}", {">=": low, "<": high}) for low, high in pairwise(edges)),
+        (f"{name}>={edges[-1]}", {">=": edges[-1]}),
+        (f"{name} is missing", {"in": [None, *NO_NUMBER]}),
+    ]
+    codes = np.zeros(len(numbers), dtype=np.int16)
+    for edge in edges:
+        codes += numbers >= edge
+    codes[np.isnan(numbers)] = len(parts) - 1
+    return Partition(name, parts, codes)
+
+
+def by_quantiles(column: Column, count: int) -> Partition:
+    """Up to ``count`` ranges of about equal size. Ties stay together, so there may be fewer."""
+    numbers = column.as_numbers()
+    ordered = np.sort(numbers[np.isfinite(numbers)]).astype(float)
+    if len(ordered) == 0 or ordered[0] == ordered[-1]:
+        return by_levels(column, 1)
+    quantiles = ordered[np.ceil(np.arange(1, count) * len(ordered) / count).astype(int) - 1]
+    last_start = np.searchsorted(ordered, ordered[-1])
+    starts = np.unique(np.minimum(np.searchsorted(ordered, quantiles, "right"), last_start))
+    slack = len(ordered) // (100 * count)
+    return by_ranges(column, sorted({_short_edge(ordered, start, slack) for start in starts}))
+
+
+def cross(partitions: Sequence[Partition], min_rows: int) -> Iterator[tuple[str, Clause]]:
+    """Yield the name and clause of each intersection that has at least ``min_rows`` rows."""
+    shape = [len(partition.parts) + 1 for partition in partitions]
+    cells = np.ravel_multi_index([partition.codes for partition in partitions], shape)
+    if math.prod(shape) <= len(cells):
+        found = np.flatnonzero(np.bincount(cells) >= min_rows)
+    else:
+        found, sizes = np.unique(cells, return_counts=True)
+        found = found[sizes >= min_rows]
+    for codes in zip(*np.unravel_index(found, shape), strict=True):
+        chosen = list(zip(partitions, codes, strict=True))
+        if all(code < len(partition.parts) for partition, code in chosen):
+            name = " & ".join(partition.parts[code][0] for partition, code in chosen)
+            yield name, {partition.column: partition.parts[code][1] for partition, code in chosen}
+
+
+def _level(column: str, level: Level) -> tuple[str, dict[str, Any]]:
+    return f"{column} is missing" if level is None else f"{column}={level}", {"in": [level]}
+
+
+def _short_edge(ordered: np.ndarray, start: int, slack: int) -> Any:
+    """The edge with the fewest digits that moves at most ``slack`` rows to the other side."""
+    edges = (float(f"{ordered[start]:.{digits}g}") for digits in range(2, 18))
+    return as_level(next(e for e in edges if abs(np.searchsorted(ordered, e) - start) <= slack))
+
+
+def _refuse_identifier(column: Column, distinct: int) -> None:
+    if distinct == len(column.data) >= _IDENTIFIER_ROWS:
+        raise ValueError(
+            f"column {column.name!r} has a different value in each of its {distinct:,} rows, like "
+            "an identifier. Leave it out or, if it is an amount, ask for its ranges or quantiles."
+        )
+
+
+def _refuse_lookalikes(column: str, values: Any, levels: list[Level]) -> None:
+    """Codes such as 1.1 and 1.10 are one number, and must not become one group unnoticed."""
+    spellings: dict[float, str] = {}
+    for value, level in zip(values, levels, strict=True):
+        if isinstance(level, float) and isinstance(value, str) and re.search(r"\.\d", value):
+            first = spellings.setdefault(level, value.strip())
+            if first != value.strip():
+                raise ValueError(
+                    f"column {column!r} has both {first!r} and {value!r}. Spell them alike if they "
+                    "are one number, or put a letter before them if they are different codes."
+                )
