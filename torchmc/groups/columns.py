@@ -64,8 +64,14 @@ class Column:
         cells = _find(table, name)
         if isinstance(cells, torch.Tensor):
             cells = _as_array(cells)
-        if getattr(cells, "ndim", 1) != 1 or isinstance(cells, str) or np.isscalar(cells):
-            raise ValueError(f"column {name!r} must hold one value for each row, and occur once")
+        try:
+            self._store(cells)
+        except TypeError:
+            raise ValueError(f"column {name!r} must hold one value for each row") from None
+
+    def _store(self, cells: Any) -> None:
+        if getattr(cells, "ndim", 1) != 1 or isinstance(cells, str):
+            raise TypeError
         dtype = getattr(cells, "dtype", None)
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             self.data = np.asarray(cells)

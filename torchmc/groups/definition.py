@@ -134,8 +134,9 @@ class Groups:
     @property
     def columns(self) -> list[str]:
         """The columns that a table must have."""
-        clauses = (clause for condition in self.conditions.values() for clause in condition)
-        return list(dict.fromkeys(column for clause in clauses for column in clause))
+        conditions = (self._conditions or self._explicit).values()
+        tested = (column for condition in conditions for clause in condition for column in clause)
+        return list(dict.fromkeys([*(() if self._conditions else self._splits), *tested]))
 
     def to_dict(self) -> dict[str, Any]:
         """The fitted groups, ready for JSON."""

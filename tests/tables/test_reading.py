@@ -1,0 +1,113 @@
+import openpyxl
+import pandas as pd
+import pytest
+
+from tests.tables.forms import FORMS, clean_frame, save, workbook
+from torchmc.tables import TableError, read_table
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, *columns, name="t.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        frame = read_table(tmp_path / name, columns, **options)
+        return frame.astype(object).where(frame.notna(), None).to_dict("list")
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_as_the_clean_table(tmp_path, form):
+    frame = clean_frame()
+    path = save(tmp_path, form, frame)
+    assert read_table(path, list(frame)).to_dict("list") == frame.to_dict("list")
+    unaided = read_table(path).drop(columns=["Unnamed: 0", "note"], errors="ignore")
+    assert unaided.to_numpy().tolist() == frame.to_numpy().tolist()
+
+
+def test_columns_get_their_natural_types(tmp_path):
+    (tmp_path / "t.csv").write_text(f"i,f,b,s,key\n1,,TRUE,NA,{10**30}\n-2,.5,false,,1\n")
+    frame = read_table(tmp_path / "t.csv")
+    assert [dtype.kind for dtype in frame.dtypes] == ["i", "f", "b", "O", "O"]
+    assert frame.isna().sum().tolist() == [0, 1, 0, 1, 0]
+    assert frame.key[0] == str(10**30)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("x;p\n1,234;0,5", {}, 1.234),
+        ("x;p\n1.234;0,5", {}, 1234),
+        ('x,p\n"1,234",0.5', {}, 1234),
+        ("x,p\n1.234,1", {}, 1.234),
+        ("x;p\n1,234;1", {"decimal": ","}, 1.234),
+        ("x;p\n1,234;1", {"decimal": "."}, 1234),
+        ("x;p\n\u22121\u202f234,5;1", {}, -1234.5),
+        ("x;p\n1'234.5;1", {}, 1234.5),
+        ("x;p\n12,34,567.5;1", {}, 1234567.5),
+        ("x;p\n31.12.2024;1", {}, "31.12.2024"),
+    ],
+)
+def test_the_file_shows_what_a_mark_means(read, content, options, expected):
+    assert read(content, **options)["x"] == [expected]
+
+
+def test_a_header_below_another_is_found_by_its_names(read):
+    assert read(",X1,Y\nID,AGE,default\n1,24,1\n", "age") == {"age": [24]}
+
+
+def test_an_exact_name_wins_over_a_loose_one(read):
+    assert read("Age,age\n1,2\n", "age") == {"age": [2]}
+
+
+def test_json_lines_may_lack_keys_and_mix_types(read):
+    lines = '{"a": 1.234, "b": "x"}\n{"a": "1,5"}\n{"b": 7, "a": null}'
+    assert read(lines, name="t.jsonl") == {"a": [1.234, 1.5, None], "b": ["x", None, "7"]}
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
+    frame = pd.DataFrame({"team": ["a", "a", "b"], "n": [1, 2, 3], "p": [0.1, 0.2, 0.3]})
+    frame.set_index(["team", "n"]).to_excel(tmp_path / "t.xlsx")
+    assert read_table(tmp_path / "t.xlsx").to_dict("list") == frame.to_dict("list")
+
+
+def test_two_fitting_sheets_need_a_choice(tmp_path):
+    book = openpyxl.Workbook()
+    for title, value in (("March", 3), ("April", 4)):
+        sheet = book.create_sheet(title)
+        sheet.append(["x"])
+        sheet.append([value])
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(TableError, match=r"\['March', 'April'\].*--sheet"):
+        read_table(tmp_path / "t.xlsx", ["x"])
+    assert read_table(tmp_path / "t.xlsx", ["x"], sheet="April").x.tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "", "empty"),
+        ("t.csv", "\n\n", "no column 'a'"),
+        ("t.csv", b"\xef\xbb\xbf", "empty"),
+        ("t.csv", "a,b\n", "no rows"),
+        ("t.csv", "a,c\n1,2", "no column 'b'; the nearest are 'c', 'a'"),
+        ("t.csv", "a,b,b\n1,2,3", "column 'b': columns 2 and 3"),
+        ("t.csv", "title\na,b\n1,2\n\n0,5,1", "row 5: this row has 3 cells"),
+        ("t.csv", "a,b\n1,2\n3", "row 3: this row has 1 cells"),
+        ("t.csv", 'a,b\n1,"x\n2,y\n3,z\n', "row 2: a quote is not closed"),
+        ("t.csv", 'a,b\n1,"x\n2,y\n3,"z\n', "row 2: a quote is not closed"),
+        ("t.csv", "a;b\n7;1\n1,234;1", "column 'a', row 3: found '1,234'.*--decimal"),
+        ("t.csv", "a;b\n0.5;1\n0,5;1\n1.234;1", "column 'a', row 4: found '1.234'"),
+        ("t.csv", "a;b\n1.234;1", "column 'a', row 2: found '1.234'.*--decimal"),
+        ("t.csv", workbook(clean_frame()), "not text"),
+        ("t.csv.gz", "a,b\n1,2", "cannot be read"),
+        ("t.xlsx", "a,b\n1,2", "cannot be read"),
+        ("t.parquet", clean_frame().to_parquet()[:-20], "cannot be read"),
+        ("t.jsonl", '{"a": 1, "b": 2}\n\n{"a": 1,', "row 3: expected one JSON object"),
+        ("t.json", '[{"a": 1, "b": 2}]', "row 1: expected one JSON object"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "bytes",
+)
+def test_a_bad_file_is_named_with_its_fault(read, name, content, message):
+    with pytest.raises(TableError, match=f"{name}.*{message}"):
+        read(content, "a", "b", name=name)

@@ -1,0 +1,48 @@
+"""The columns read from one file, with enough of their origin to point at a bad cell."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+
+class TableError(ValueError):
+    """A file cannot be used. The message names it and, where they are known, column and row."""
+
+    def __init__(
+        self, path: Path, problem: str, *, column: str | None = None, row: int | None = None
+    ) -> None:
+        place = [str(path)]
+        place += [] if column is None else [f"column {column!r}"]
+        place += [] if row is None else [f"row {row}"]
+        super().__init__(f"{', '.join(place)}: {problem}")
+
+
+@dataclass
+class Table:
+    """Some columns of a file, under the names by which they were asked for."""
+
+    path: Path
+    header: list[str]  # every column of the file, as it spells them
+    cells: dict[str, pa.ChunkedArray]  # text, unless the format has types
+    rows: Sequence[int] | np.ndarray  # the number of each row, as a spreadsheet shows it
+    # Writes (target, name, values): a copy of the file with one more column.
+    write_with: Callable[[Path, str, np.ndarray], None]
+    semicolons: bool = False  # the delimiter where the comma is the decimal mark
+    decimal: str | None = None  # the decimal mark, if the user has stated it
+
+    def refuse(self, column: str, position: int, problem: str) -> NoReturn:
+        """Raise a ``TableError`` about the cell at ``position`` among the rows that were read."""
+        raise TableError(self.path, problem, column=column, row=int(self.rows[position]))
+
+    def require(self, column: str, valid: np.ndarray, expected: str) -> None:
+        """Refuse the first cell of ``column`` that is not ``valid``."""
+        if not valid.all():
+            position, others = int(valid.argmin()), int((~valid).sum()) - 1
+            value = self.cells[column][position].as_py()
+            found = "an empty cell" if value is None else f"{value!r:.60}"
+            more = f" (and {others:,} more)" if others else ""
+            self.refuse(column, position, f"found {found}{more}; expected {expected}")

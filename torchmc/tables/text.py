@@ -1,0 +1,44 @@
+"""A text file's lines, and the way back to the same bytes."""
+
+import codecs
+import io
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+from bs4.dammit import UnicodeDammit
+
+from torchmc.tables.table import TableError
+
+_ENCODINGS = ("utf-8", "windows-1252", "utf-16le", "utf-16be")
+# It would log the failure that is raised below.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
+
+
+class TextFile:
+    """A file in UTF-8, UTF-16 or Windows-1252, which may be compressed."""
+
+    def __init__(self, path: Path) -> None:
+        with pa.input_stream(path) as stream:
+            stored = stream.read()
+        if stored in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise TableError(path, "the file is empty")
+        decoded = UnicodeDammit(stored, user_encodings=_ENCODINGS[:2])
+        self.encoding = decoded.original_encoding
+        garbled = decoded.contains_replacement_characters or "\0" in (decoded.unicode_markup or "")
+        if garbled or self.encoding not in _ENCODINGS:
+            raise TableError(path, "this is not text in UTF-8, Windows-1252 or marked UTF-16")
+        self._mark = stored[: len(stored) - len(decoded.markup)]
+        self._body = decoded.markup
+
+    def lines(self) -> io.TextIOWrapper:
+        """The lines, each with its own line ending."""
+        return io.TextIOWrapper(io.BytesIO(self._body), self.encoding, newline="")
+
+    def write(self, target: Path, lines: Iterable[str]) -> None:
+        """Write ``lines`` in this file's encoding, with its byte-order mark if it had one."""
+        with pa.output_stream(target) as stream:
+            stream.write(self._mark)
+            with io.TextIOWrapper(stream, self.encoding, newline="") as text:
+                text.writelines(lines)
