@@ -1,0 +1,46 @@
+"""Beta calibration (Kull, Silva Filho and Flach, 2017)."""
+
+import torch
+from torch import Tensor
+
+from torchmc.functional.inputs import Rows
+from torchmc.functional.logistic import finite, fit_logistic, infinity_stand_in
+from torchmc.heads.base import Head, Tables
+from torchmc.heads.platt import smoothed_target
+
+
+def _features(logits: Tensor) -> Tensor:
+    """``(3, N)``: log p, -log(1 - p) and 1, exact for large logits."""
+    log_p = logits.clamp(max=0) - (1 + (-logits.abs()).exp()).log()
+    return torch.stack([log_p, logits - log_p, torch.ones_like(logits)])
+
+
+class BetaCalibration(Head):
+    """``sigmoid(a * log p - b * log(1 - p) + c)`` with a, b >= 0, on Platt's smoothed targets.
+
+    >>> logits = torch.linspace(-3, 3, 10_000)
+    >>> head = BetaCalibration().fit(logits, (logits / 2).sigmoid())
+    >>> head.coefficients.round(decimals=2).abs().tolist()
+    [0.5, 0.5, 0.0]
+    """
+
+    table_names = ("coefficients", "infinity")
+    coefficients: Tensor
+    infinity: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _solve(self, rows: Rows) -> Tables:
+        infinity = infinity_stand_in(rows.score)
+        features, target = _features(finite(rows.score, infinity)), smoothed_target(rows)
+        coefficients = fit_logistic(features, target, rows.weight_or_ones())
+        while coefficients[:2].min() < 0:  # a negative term would fold the ranking: refit without
+            features[coefficients[:2].argmin()] = 0
+            coefficients = fit_logistic(features, target, rows.weight_or_ones())
+            coefficients = coefficients * features.any(1)
+        return {"coefficients": coefficients, "infinity": infinity}
+
+    def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
+        features = _features(finite(logits, self.infinity))
+        return (self.coefficients[:, None] * features).sum(0).sigmoid()

@@ -1,0 +1,31 @@
+"""Histogram binning (Zadrozny and Elkan, 2001)."""
+
+from torch import Tensor
+
+from torchmc.functional.cells import bin_index
+from torchmc.functional.hkrr import bin_means
+from torchmc.functional.inputs import MAX_BINS, Rows, check_count
+from torchmc.heads.base import Head, Tables
+
+
+class HistogramBinning(Head):
+    """The mean label of each equal-width bin; a bin without rows gives its middle.
+
+    >>> import torch
+    >>> logits = torch.tensor([0.1, 0.2, 0.8, 0.9]).logit()
+    >>> HistogramBinning(n_bins=2).fit(logits, [0, 1, 1, 1])(logits)
+    tensor([0.5000, 0.5000, 1.0000, 1.0000])
+    """
+
+    table_names = ("levels",)
+    levels: Tensor
+
+    def __init__(self, n_bins: int = 10) -> None:
+        super().__init__(n_bins=check_count("n_bins", n_bins, MAX_BINS))
+
+    def _solve(self, rows: Rows) -> Tables:
+        probs, n_bins = rows.score.sigmoid(), self.settings["n_bins"]
+        return {"levels": bin_means(probs, rows.target, rows.weight_or_ones(), n_bins)}
+
+    def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
+        return self.levels[bin_index(logits.sigmoid(), self.levels.shape[0])]

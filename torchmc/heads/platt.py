@@ -1,0 +1,50 @@
+"""Platt scaling (Platt, 1999)."""
+
+import torch
+from torch import Tensor
+
+from torchmc.functional.inputs import Rows
+from torchmc.functional.logistic import finite, fit_logistic, infinity_stand_in
+from torchmc.heads.base import Head, Tables
+
+
+def smoothed_target(rows: Rows) -> Tensor:
+    """Platt's targets, which keep a fit finite on separable rows."""
+    weight = rows.weight_or_ones()
+    weight = weight / weight.mean().clamp(max=1)  # normalised weights must not count as no data
+    positives = weight @ rows.target
+    negatives = weight.sum() - positives
+    return torch.lerp(1 / (negatives + 2), (positives + 1) / (positives + 2), rows.target)
+
+
+class PlattScaling(Head):
+    """``sigmoid(a * logit + b)``, fitted to Platt's smoothed targets as in scikit-learn.
+
+    Args:
+        on_probabilities: Use the probability in place of the logit, as the paper does.
+
+    >>> head = PlattScaling().fit([-2.0, -2.0, 2.0, 2.0], [0, 0, 1, 1])
+    >>> head(torch.tensor([-2.0, 2.0]))
+    tensor([0.2500, 0.7500])
+    """
+
+    table_names = ("coefficients", "infinity")
+    coefficients: Tensor
+    infinity: Tensor  # empty when the feature is the probability
+
+    def __init__(self, on_probabilities: bool = False) -> None:
+        super().__init__(on_probabilities=bool(on_probabilities))
+
+    @staticmethod
+    def _feature(logits: Tensor, infinity: Tensor) -> Tensor:
+        return finite(logits, infinity) if infinity.shape[0] else logits.sigmoid()
+
+    def _solve(self, rows: Rows) -> Tables:
+        infinity = infinity_stand_in(rows.score).repeat(int(not self.settings["on_probabilities"]))
+        features = torch.stack([self._feature(rows.score, infinity), torch.ones_like(rows.score)])
+        coefficients = fit_logistic(features, smoothed_target(rows), rows.weight_or_ones())
+        return {"coefficients": coefficients, "infinity": infinity}
+
+    def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
+        slope, level = self.coefficients.unbind()
+        return (slope * self._feature(logits, self.infinity) + level).sigmoid()
