@@ -1,0 +1,227 @@
+"""Figures of audits and of a head's adjustments.
+
+They are plain ``Figure`` objects that pyplot does not track, and drawing one leaves the user's
+style and backend as they were. Save one with ``figure.savefig(path)``.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from torchmc.findings import VERDICTS, Finding, axis_labels, findings, worst_groups
+
+if TYPE_CHECKING:
+    from torchmc.auditing import Audit
+
+INK, MUTED, BAND, FINE, OFF = "#1f2933", "#66737f", "#dde3e9", "#1f6fb2", "#d1401f"
+
+_STYLE: list[Any] = [
+    "default",
+    {
+        "figure.constrained_layout.use": True,
+        "font.size": 10,
+        "text.color": INK,
+        "axes.labelcolor": MUTED,
+        "axes.edgecolor": "#b8c2cc",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlelocation": "left",
+        "axes.axisbelow": True,
+        "xtick.color": MUTED,
+        "ytick.color": MUTED,
+        "grid.color": "#eef1f4",
+        "legend.frameon": False,
+        "text.parse_math": False,  # a `$` in a group's name is a dollar sign
+    },
+]
+
+
+@matplotlib.style.context(_STYLE)
+def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
+    """The smoothed reliability diagram of one group, by index or name, or of everyone.
+
+    The curve is thick where the rows are. A calibrated model's would stay in the grey band.
+
+    >>> import torch, torchmc
+    >>> probs = torch.linspace(0, 1, 500)
+    >>> audit = torchmc.audit(probs, probs.round(), probs[:, None] > 0.3, group_names=["high"])
+    >>> plot_reliability(audit, "high").axes[0].get_title("left")
+    'high (350 rows)'
+    """
+    import relplot  # takes seconds, as it brings seaborn and scikit-learn
+
+    if isinstance(group, str) and group not in audit.names:
+        raise ValueError(f"The audit has no group {group!r}.")
+    index = -1 if group is None else audit.names.index(group) if isinstance(group, str) else group
+    finding, curves = findings(audit)[index], audit.reliability
+    if math.isnan(finding.smece):
+        raise ValueError(f"The group {finding.name!r} has no rows to draw.")
+    mesh = _array(curves.mesh)
+    rate, density, lower, upper = (
+        _array(values[index])
+        for values in (curves.rate, curves.density, curves.lower, curves.upper)
+    )
+    known = np.isfinite(rate)
+    diagram = {
+        "mesh": mesh,
+        "mu": np.where(known, rate, mesh),
+        "density": np.where(known, density, 0).clip(0, 4),  # a spike would blot out the curve
+        "ce": finding.smece,
+        "bags": [],
+    }
+    figure = Figure(figsize=(4.2, 4.4))
+    axes = figure.add_subplot()
+    axes.fill_between(mesh, lower, upper, where=_populated(density), color=BAND, linewidth=0)
+    relplot.plot_rel_diagram(
+        diagram,
+        figure,
+        axes,
+        use_default_style=False,  # it would reset the user's rcParams for good
+        plot_density_ticks=False,
+        plot_labels=False,
+        color=OFF if finding.flagged else FINE,
+    )
+    if not math.isnan(finding.noise_floor):
+        axes.text(0.05, 0.84, f"noise floor: {finding.noise_floor:.3f}", color=MUTED, zorder=1000)
+    across, up = axis_labels(audit)
+    axes.set(xlabel=across, ylabel=up)
+    axes.set_title(f"{_short(finding.name, 28)} ({finding.rows:,} rows)", fontsize=11, pad=10)
+    return figure
+
+
+@matplotlib.style.context(_STYLE)
+def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) -> Figure:
+    """Each group's smECE against its noise band, in two audits of the same groups.
+
+    Past ``max_groups``, it shows those that are furthest beyond their noise in either audit.
+
+    >>> import torch, torchmc
+    >>> probs = torch.linspace(0, 1, 500)
+    >>> audit = torchmc.audit(probs, probs.round(), probs[:, None] > 0.3, group_names=["high"])
+    >>> len(plot_before_after(audit, audit).axes)
+    2
+    """
+    if list(before.names) != list(after.names):
+        raise ValueError("The two audits must have the same groups, in the same order.")
+    found = [findings(before), findings(after)]
+    shown = worst_groups([before, after], max_groups)
+    shown.sort(key=lambda index: found[0][index].smece, reverse=True)
+    panels = [[each[index] for index in (-1, *shown)] for each in found]
+    heights = np.array([-0.4, *range(1, len(shown) + 1)])  # a gap sets everyone apart
+    widest = np.nanmax([(f.smece, f.noise_ceiling) for panel in panels for f in panel])
+
+    figure = Figure(figsize=(10, 1.9 + 0.32 * len(heights)))
+    pair = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, panel, audit, title in zip(
+        pair, panels, (before, after), ("Before", "After"), strict=True
+    ):
+        _draw_errors(axes, panel, heights)
+        axes.set_title(title, fontsize=13, fontweight="bold", pad=24)
+        colour = FINE if audit.verdict == "leave" else OFF
+        _caption(axes, f"Verdict: {VERDICTS[audit.verdict].lower()}", colour)
+        axes.set_xlabel(f"{'Top-label c' if audit.top_label else 'C'}alibration error (smECE)")
+    pair[0].set(xlim=(0, 1.16 * widest), ylim=(heights[-1] + 0.7, -1.1))
+    pair[0].set_yticks(heights, [f"{_short(f.name, 36)}  ({f.rows:,})" for f in panels[0]])
+    pair[0].get_yticklabels()[0].set_fontweight("bold")
+    scope = f"The {len(shown)} worst of {len(before.names):,} groups"
+    pair[0].annotate(
+        f"{scope if len(shown) < len(before.names) else 'Group'}  (rows)",
+        (0, 1),
+        (-7, 7),
+        xycoords="axes fraction",
+        textcoords="offset points",
+        color=MUTED,
+        ha="right",
+    )
+    legend = [
+        Patch(color=BAND, label="Sampling noise: where a calibrated model lands 95% of the time"),
+        Line2D([], [], color=OFF, marker="o", linestyle="", label="Miscalibrated"),
+        Line2D([], [], color=FINE, marker="o", linestyle="", label="Not flagged"),
+    ]
+    figure.legend(handles=legend, loc="outside lower center", ncols=3, handletextpad=0.5)
+    return figure
+
+
+@matplotlib.style.context(_STYLE)
+def plot_adjustments(adjustments: Any, *, max_groups: int = 24) -> Figure:
+    """How far ``GroupSplines`` moves each group at each score, the most moved groups first.
+
+    >>> import torch, torchmc
+    >>> logits = torch.linspace(-3, 3, 200)
+    >>> head = torchmc.GroupSplines().fit(logits, torch.arange(200) % 2, logits[:, None] > 0)
+    >>> plot_adjustments(head.explain(["high"])).axes[0].get_title("left")
+    'high'
+    """
+    scores, shift = _array(adjustments.scores), _array(adjustments.shift)
+    if not len(shift):
+        raise ValueError("The head was fitted without groups, so it has no adjustments to draw.")
+    reach = np.abs(np.nan_to_num(shift)).max(1)
+    shown = np.argsort(-reach, kind="stable")[:max_groups]
+    columns = min(4, len(shown))
+    lines = math.ceil(len(shown) / columns)
+    figure = Figure(figsize=(max(5, 0.8 + 2.4 * columns), 1 + 1.8 * lines))
+    limit = max(0.02, 1.1 * reach.max())
+    for place, index in enumerate(shown, start=1):
+        axes = figure.add_subplot(lines, columns, place, xlim=(0, 1), ylim=(-limit, limit))
+        axes.axhline(0, color=MUTED, linewidth=0.8)
+        axes.fill_between(scores, shift[index], color=FINE, alpha=0.15, linewidth=0)
+        axes.plot(scores, shift[index], color=FINE, linewidth=2)
+        axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
+        axes.tick_params(labelleft=(place - 1) % columns == 0)
+        axes.set_title(_short(adjustments.names[index], 26), fontsize=10, pad=20)
+        _caption(axes, f"{int(adjustments.rows[index]):,} rows", MUTED)
+    if len(shown) < len(shift):
+        figure.suptitle(f"The {len(shown)} most moved of {len(shift):,} groups")
+    figure.supxlabel("Globally calibrated probability", color=MUTED, fontsize=10)
+    figure.supylabel("Change in probability", color=MUTED, fontsize=10)
+    return figure
+
+
+def _draw_errors(axes: Axes, panel: list[Finding], heights: np.ndarray) -> None:
+    errors = [finding.smece for finding in panel]
+    noise = np.nan_to_num([finding.noise_ceiling for finding in panel])
+    colours = [OFF if finding.flagged else FINE for finding in panel]
+    axes.barh(heights, noise, height=0.66, color=BAND)
+    axes.hlines(heights, 0, errors, colors=colours, linewidth=1.6)
+    axes.scatter(errors, heights, c=colours, s=46, zorder=3, clip_on=False)
+    for error, height, colour in zip(errors, heights, colours, strict=True):
+        axes.annotate(
+            f"{error:.3f}",
+            (error, height),
+            (7, 0),
+            textcoords="offset points",
+            va="center_baseline",
+            color=colour,
+            fontsize=8.5,
+        )
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.grid(axis="x")
+    axes.tick_params(axis="y", length=0, labelcolor=INK, pad=7)
+
+
+def _caption(axes: Axes, text: str, colour: str) -> None:
+    axes.annotate(
+        text, (0, 1), (0, 7), xycoords="axes fraction", textcoords="offset points", color=colour
+    )
+
+
+def _populated(density: np.ndarray) -> Any:
+    return density > 1e-3
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().double().numpy()
+
+
+def _short(name: str, width: int) -> str:
+    """One line. The middle goes, since names that share a start differ at the end."""
+    name = " ".join(name.split())
+    return name if len(name) <= width else f"{name[: width // 2]}…{name[1 - width // 2 :]}"
