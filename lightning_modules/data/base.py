@@ -1,0 +1,168 @@
+"""What every data module shares: groups, the four splits and their loaders."""
+
+import copy
+import hashlib
+from abc import ABC, abstractmethod
+from functools import cached_property
+from importlib.resources import files
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+import yaml
+from pytorch_lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_modules.data.splits import Splits, draw, split_rows
+from torchmc import Groups
+
+MIN_GROUP_SHARE = 0.005
+TABLE_SCORING_BATCH = 4096
+
+Batch = tuple[Tensor | list[str], Tensor, Tensor]
+
+
+def hash_rows(frame: pd.DataFrame) -> bytes:
+    return pd.util.hash_pandas_object(frame, index=False).to_numpy().tobytes()
+
+
+class GroupedDataModule(LightningDataModule, ABC):
+    """Labelled rows in overlapping groups, served as batches ``(inputs, target, groups)``.
+
+    Args:
+        batch_size: Rows in a batch. A table's held-out rows come 4,096 at a time.
+        calibration_fraction: The share of training rows kept from the model to fit a head.
+        split_seed: Picks the validation rows. The test rows never change.
+        max_rows: Use a random subset of this size, for a quick run.
+        num_workers: Processes that load batches.
+    """
+
+    name: str  # the dataset's folder, and its entry in groups.yaml
+    label = "label"
+    is_table = False
+    num_features: int | None = None
+    vocabulary: list[str] | None = None
+    _split_dependent: tuple[str, ...] = ("splits",)
+
+    def __init__(
+        self,
+        batch_size: int = 64,
+        calibration_fraction: float = 0.4,
+        split_seed: int = 15,
+        max_rows: int | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        self.batch_size = batch_size
+        self.calibration_fraction = calibration_fraction
+        self.split_seed = split_seed
+        self.max_rows = max_rows
+        self.num_workers = num_workers
+
+    @abstractmethod
+    def read(self) -> pd.DataFrame:
+        """All rows, with class numbers in the column ``self.label``."""
+
+    @abstractmethod
+    def inputs(self, rows: np.ndarray) -> Tensor | list[str]:
+        """What the model sees of these rows."""
+
+    @abstractmethod
+    def describe_inputs(self) -> bytes:
+        """Bytes that change whenever the inputs do."""
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        frame = self.read()
+        if self.max_rows is not None and self.max_rows < len(frame):
+            frame = frame.iloc[draw(np.arange(len(frame)), self.max_rows, seed=0)[0]]
+        return frame.reset_index(drop=True)
+
+    @cached_property
+    def target(self) -> Tensor:
+        return torch.tensor(self.frame[self.label].to_numpy(np.int64))
+
+    @cached_property
+    def groups(self) -> Groups:
+        """The dataset's groups that hold more than 0.5% of its rows."""
+        declared = yaml.safe_load((files(__package__) / "groups.yaml").read_bytes())[self.name]
+        sizes = Groups(conditions=declared)(self.frame).sum(0).tolist()
+        least = MIN_GROUP_SHARE * len(self.frame)
+        kept = [name for name, size in zip(declared, sizes, strict=True) if size > least]
+        return Groups(conditions={name: declared[name] for name in kept})
+
+    @cached_property
+    def membership(self) -> Tensor:
+        """``(N, G)`` booleans."""
+        return self.groups(self.frame)
+
+    @property
+    def num_classes(self) -> int:
+        return max(int(self.target.max()) + 1, 2)
+
+    @cached_property
+    def splits(self) -> Splits:
+        return split_rows(len(self.frame), self.calibration_fraction, self.split_seed)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the inputs and labels, which is all that a base model depends on."""
+        return hashlib.sha256(self.describe_inputs() + self.target.numpy().tobytes()).hexdigest()
+
+    def resplit(self, calibration_fraction: float, split_seed: int) -> Self:
+        """The same rows, not read again, divided another way."""
+        _ = self.target, self.membership  # computed first, so that the copies share them
+        other = copy.copy(self)
+        other.calibration_fraction, other.split_seed = calibration_fraction, split_seed
+        for name in self._split_dependent:
+            vars(other).pop(name, None)
+        return other
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self.loader("train")
+
+    def calibration_dataloader(self) -> DataLoader[Batch]:
+        return self.loader("calibration")
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self.loader("validation")
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self.loader("test")
+
+    def loader(self, split: str) -> DataLoader[Batch]:
+        """Batches of the ``train``, ``calibration``, ``validation`` or ``test`` rows."""
+        rows = getattr(self.splits, split)
+        if len(rows) == 0:
+            raise ValueError(
+                f"calibration_fraction={self.calibration_fraction} leaves no {split} rows."
+            )
+        # A table's rows are small, so many can be scored at once.
+        size = TABLE_SCORING_BATCH if self.is_table and split != "train" else self.batch_size
+        return DataLoader(
+            _Batches(self, rows),
+            batch_size=min(size, len(rows)),
+            shuffle=split == "train",
+            drop_last=split == "train",
+            collate_fn=tuple,
+            num_workers=self.num_workers,
+        )
+
+
+class _Batches(Dataset[Any]):
+    """Indexes a whole batch at once; row by row, loading would cost more than an MLP's step."""
+
+    def __init__(self, data: GroupedDataModule, rows: np.ndarray) -> None:
+        self.data, self.rows = data, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, position: int) -> tuple[Any, ...]:
+        return tuple(part[0] for part in self.__getitems__([position]))
+
+    def __getitems__(self, positions: list[int]) -> Batch:
+        rows = self.rows[positions]
+        return self.data.inputs(rows), self.data.target[rows], self.data.membership[rows]

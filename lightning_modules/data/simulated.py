@@ -1,0 +1,49 @@
+"""A simulated population for the demo."""
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from lightning_modules.data.tabular import TabularDataModule
+from torchmc import Groups
+
+PEOPLE = 80_000
+
+
+class Simulated(TabularDataModule):
+    """Simulated people, whose outcome depends on traits that the model is not shown.
+
+    The model sees eight measurements. Rural people run a higher risk than those suggest, the old a
+    lower one, and for newcomers they say little. Averaged over everyone the errors cancel, so a
+    well-trained model is calibrated overall and wrong for these groups. Sex has no effect.
+    """
+
+    def read(self) -> pd.DataFrame:
+        random = np.random.RandomState(5)
+        measurements = random.normal(size=(PEOPLE, 8))
+        people = pd.DataFrame(measurements).add_prefix("x")
+        people["sex"] = random.choice(["female", "male"], PEOPLE)
+        people["area"] = random.choice(["rural", "urban"], PEOPLE, p=[0.2, 0.8])
+        people["age"] = random.randint(18, 80, PEOPLE)
+        people["newcomer"] = random.random(PEOPLE) < 0.12
+        risk = measurements @ np.linspace(0.9, 0.1, 8) * np.where(people["newcomer"], 0.35, 1)
+        risk += 0.9 * (people["area"] == "rural") - 0.8 * (people["age"] > 60) - 0.3
+        return people.assign(label=random.logistic(size=PEOPLE) < risk)
+
+    def encode(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.filter(regex=r"^x\d")
+
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups(
+            conditions={
+                "women": {"sex": "female"},
+                "men": {"sex": "male"},
+                "rural": {"area": "rural"},
+                "urban": {"area": "urban"},
+                "under 30": {"age": {"<": 30}},
+                "over 60": {"age": {">": 60}},
+                "newcomers": {"newcomer": True},
+            }
+        )
