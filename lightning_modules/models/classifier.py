@@ -1,0 +1,130 @@
+"""The one LightningModule behind every network."""
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import LightningModule
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import Tensor, nn
+
+from lightning_modules.data.base import Batch
+from lightning_modules.models.mlp import mlp
+from lightning_modules.models.pretrained import ImageTransformer, TextTransformer, timm_model
+from lightning_modules.models.text_resnet import TextResNet
+
+# What a Classifier takes from its data module.
+FROM_DATA = ("num_classes", "num_features", "vocabulary")
+
+
+class Classifier(LightningModule):
+    """Train a network with cross-entropy; ``forward`` returns ``(N, num_classes)`` logits.
+
+    Args:
+        backbone: ``mlp``, ``text_resnet``, ``text_transformer``, ``image_transformer``, a timm
+            architecture such as ``resnet50``, or ``package.module:function``, which is called
+            with ``num_classes``.
+        pretrained: Where the first weights come from: a Hugging Face name or folder for the
+            transformers, ``glove.840B.300d`` or a file like it for ``text_resnet``, a timm tag.
+        layers: The MLP's hidden widths, with ``BN`` for batch normalisation.
+        max_tokens: Where ``text_transformer`` cuts a text.
+        optimizer: Adam, or SGD with ``momentum``.
+        learning_rate: One rate, or one for each epoch; the last holds from then on.
+        weight_decay: The optimizer's L2 penalty.
+        momentum: For SGD only.
+        num_classes: The number of logits.
+        num_features: The MLP's input width.
+        vocabulary: The words that ``text_resnet`` knows.
+
+    >>> Classifier(num_features=5, num_classes=3)(torch.zeros(4, 5)).shape
+    torch.Size([4, 3])
+    """
+
+    def __init__(
+        self,
+        backbone: str = "mlp",
+        pretrained: str | None = None,
+        layers: Sequence[int | str] = (100,),
+        max_tokens: int = 300,
+        optimizer: Literal["adam", "sgd"] = "adam",
+        learning_rate: float | list[float] = 1e-3,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        num_classes: int = 2,
+        num_features: int | None = None,
+        vocabulary: list[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.rates = learning_rate if isinstance(learning_rate, list) else [learning_rate]
+        self.network: nn.Module
+        match backbone:
+            case "mlp" if num_features:
+                self.network = mlp(num_features, layers, num_classes)
+            case "text_resnet" if vocabulary:
+                self.network = TextResNet(vocabulary, num_classes, pretrained)
+            case "text_transformer" if pretrained:
+                self.network = TextTransformer(pretrained, num_classes, max_tokens)
+            case "image_transformer" if pretrained:
+                self.network = ImageTransformer(pretrained, num_classes)
+            case "mlp":
+                raise ValueError("The mlp backbone needs num_features, which a table provides.")
+            case "text_resnet":
+                raise ValueError("The text_resnet backbone needs a text dataset's vocabulary.")
+            case "text_transformer" | "image_transformer":
+                raise ValueError(f"The {backbone} backbone needs `pretrained`: a name or a folder.")
+            case _ if ":" in backbone:
+                self.network = pkgutil.resolve_name(backbone)(num_classes=num_classes)
+            case _:
+                self.network = timm_model(backbone, pretrained, num_classes)
+
+    def forward(self, inputs: Tensor | list[str]) -> Tensor:
+        return self.network(inputs)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        inputs, target, _ = batch
+        loss = nn.functional.cross_entropy(self(inputs), target)
+        # Logging costs a third of an MLP's step, so do it only when a logger will write it.
+        if self.logger and (self.global_step + 1) % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
+            self.log("train/loss", loss, batch_size=len(target))
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        return self._evaluate(batch, "val")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        return self._evaluate(batch, "test")
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self(batch[0])
+
+    def _evaluate(self, batch: Batch, stage: str) -> dict[str, Tensor]:
+        inputs, target, groups = batch
+        logits = self(inputs)
+        scores = {
+            f"{stage}/loss": nn.functional.cross_entropy(logits, target),
+            f"{stage}/accuracy": (logits.argmax(1) == target).float().mean(),
+        }
+        self.log_dict(scores, batch_size=len(target), sync_dist=True)
+        return {"logits": logits, "target": target, "groups": groups}
+
+    def on_train_epoch_start(self) -> None:
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.rates[min(self.current_epoch, len(self.rates) - 1)]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        settings: dict[str, Any] = {
+            "lr": self.rates[0],
+            "weight_decay": self.hparams["weight_decay"],
+        }
+        if self.hparams["optimizer"] == "sgd":
+            return torch.optim.SGD(self.parameters(), momentum=self.hparams["momentum"], **settings)
+        # Fusing halves a small network's step on a CPU; elsewhere it rules out gradient clipping.
+        fused = self.device.type == "cpu" and not self.trainer.gradient_clip_val
+        return torch.optim.Adam(self.parameters(), fused=fused or None, **settings)
+
+
+def keep_best_epoch(folder: str | None = None) -> ModelCheckpoint:
+    """The paper's rule: keep the epoch with the best validation accuracy."""
+    return ModelCheckpoint(folder, monitor="val/accuracy", mode="max")
