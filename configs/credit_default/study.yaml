@@ -1,0 +1,28 @@
+# torchmc-study --config configs/credit_default/study.yaml
+data:
+  class_path: lightning_modules.data.CreditDefault
+out: studies/credit_default
+platt_on_probabilities: true
+base_models:
+  mlp:
+    kind: network
+    settings: {layers: [128, 256, 128], batch_size: 64, learning_rate: 0.0001, weight_decay: 0, epochs: 5}
+    with_calibration: {batch_size: 128, learning_rate: 0.01}
+    search:
+      layers: [[100], [128, 256, 128], [128, BN, 256, BN, 128]]
+      batch_size: [16, 32, 64, 128]
+      learning_rate: [0.01, 0.001, 0.0001, 0.00001]
+  random_forest:
+    settings: {max_depth: 10, min_samples_split: 5}
+    with_calibration: {min_samples_split: 2}
+    search: {max_depth: [null, 10, 20, 50], min_samples_split: [2, 5, 10]}
+  svm:
+    settings: {alpha: 0.01}
+    search: {alpha: [0.00001, 0.0001, 0.001, 0.01]}
+  logistic_regression:
+    settings: {C: 4}
+    search: {C: [0.4, 1, 2, 4]}
+  decision_tree:
+    settings: {max_depth: 10, min_samples_split: 2}
+    search: {max_depth: [null, 10, 20, 50], min_samples_split: [2, 5, 10]}
+  naive_bayes: {}

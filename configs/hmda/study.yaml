@@ -1,0 +1,32 @@
+# torchmc-study --config configs/hmda/study.yaml
+data:
+  class_path: lightning_modules.data.HMDA
+out: studies/hmda
+platt_on_probabilities: true
+base_models:
+  mlp:
+    kind: network
+    settings: {layers: [128, BN, 128], batch_size: 128, learning_rate: 0.001, weight_decay: 0, epochs: 30}
+    with_calibration: {layers: [100], weight_decay: 0.00001}
+    search:
+      layers: [[100], [128, BN, 128], [128, 256, 128], [128, BN, 256, BN, 128]]
+      batch_size: [128, 256, 512]
+      learning_rate: [0.001, 0.0001, 0.00001, [0.00005, 0.00005, 0.00005, 0.00005, 0.00005, 0.00001]]
+      weight_decay: [0, 0.0001, 0.00001]
+  random_forest:
+    settings: {max_depth: 20, min_samples_split: 5}
+    with_calibration: {min_samples_split: 10}
+    search: {max_depth: [null, 10, 20, 50], min_samples_split: [2, 5, 10]}
+  svm:
+    settings: {alpha: 0.0001}
+    with_calibration: {alpha: 0.00001}
+    search: {alpha: [0.00001, 0.0001, 0.001, 0.01]}
+  logistic_regression:
+    settings: {C: 4}
+    with_calibration: {C: 0.4}
+    search: {C: [0.4, 1, 2, 4]}
+  decision_tree:
+    settings: {max_depth: 10, min_samples_split: 10}
+    with_calibration: {min_samples_split: 5}
+    search: {max_depth: [null, 10, 20, 50], min_samples_split: [2, 5, 10]}
+  naive_bayes: {}

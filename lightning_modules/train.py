@@ -1,0 +1,126 @@
+"""``torchmc-train``: fit a model, calibrate it, and audit it on test rows before and after."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
+
+from lightning_modules.data import GroupedDataModule
+from lightning_modules.models.classifier import FROM_DATA, Classifier, keep_best_epoch
+from lightning_modules.terminal import one_line_errors, quiet_lightning
+from torchmc import Audit, CalibrationCallback, Head
+from torchmc.atomic import replacing
+from torchmc.findings import findings
+from torchmc.plots import plot_before_after
+
+COMMAND = "torchmc-train"
+DESCRIPTION = (
+    "Fit a model, fit a calibration head on held-out rows, and audit both on test rows. "
+    "Without arguments it runs a demo on a simulated population."
+)
+
+
+class TrainCLI(LightningCLI):
+    """Builds the data, the model, the head and the Trainer from arguments and YAML files."""
+
+    def __init__(self, args: ArgsType = None) -> None:
+        super().__init__(
+            Classifier,
+            GroupedDataModule,
+            subclass_mode_data=True,
+            trainer_defaults={"max_epochs": 3, "enable_model_summary": False},
+            seed_everything_default=0,
+            parser_kwargs={"prog": COMMAND, "description": DESCRIPTION},
+            auto_configure_optimizers=False,
+            # The Classifier's arguments are primitives, so its checkpoints load without the CLI.
+            load_from_checkpoint_support=False,
+            run=False,
+            args=args,
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{k}": value for k, value in self.trainer_defaults.items()})
+        parser.add_lightning_class_args(Classifier, "model")
+        demo = {"class_path": "lightning_modules.data.Simulated"}
+        parser.add_argument("--data", type=GroupedDataModule, default=demo, help="The data module.")
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--head",
+            type=Head | list[Head] | None,
+            help="The head, or a list to choose from on validation rows. GroupSplines by default.",
+        )
+        parser.add_argument("--resume", type=str | None, help="A checkpoint to train on from.")
+        for name in FROM_DATA:
+            parser.link_arguments(f"data.{name}", f"model.{name}", apply_on="instantiate")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        names = self.datamodule.groups.names
+        self.calibration = CalibrationCallback(self.config_init["head"], group_names=names)
+        settings = self.config_init["trainer"]
+        given = settings["callbacks"] or []
+        callbacks = [*(given if isinstance(given, list) else [given]), self.calibration]
+        own_rule = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+        if settings["enable_checkpointing"] is not False and not own_rule:
+            callbacks.append(keep_best_epoch())
+        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+
+
+def train(cli: TrainCLI) -> None:
+    """Fit, calibrate and test; save the head and the reports beside the logs; print the result."""
+    trainer, model, data = cli.trainer, cli.model, cli.datamodule
+    data.calibration_dataloader()  # refuses an empty split now, not after training
+    folder = Path(trainer.log_dir or ".")
+    trainer.fit(model, datamodule=data, ckpt_path=cli.config["resume"])
+    best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
+    head = cli.calibration.calibrate(trainer, model, data, ckpt_path=best)
+    if trainer.is_global_zero:
+        head.save(folder / "head.safetensors", groups=data.groups)
+    trainer.test(model, datamodule=data, ckpt_path=best, verbose=False)
+    if not trainer.is_global_zero:
+        return
+    before, after = cli.calibration.audits["raw"], cli.calibration.audits["calibrated"]
+    before.to_html(folder / "before.html")
+    after.to_html(folder / "after.html")
+    with replacing(folder / "before_after.png") as draft:
+        plot_before_after(before, after).savefig(draft, dpi=150)
+    print(f"\nThe head, the reports and the TensorBoard logs are in {folder}")
+    print(f"\nTest rows, before and after {head!r}:\n")
+    print(comparison(before, after))
+
+
+def comparison(before: Audit, after: Audit) -> str:
+    """A table of the groups, then the two verdicts."""
+    table = pd.DataFrame(
+        {
+            "rows": raw.rows,
+            "observed": raw.observed_rate,
+            "mean before": raw.mean_score,
+            "mean after": calibrated.mean_score,
+            "smECE before": f"{raw.smece:.3f}{'*' if raw.flagged else ' '}",
+            "smECE after": f"{calibrated.smece:.3f}{'*' if calibrated.flagged else ' '}",
+            "noise floor": calibrated.noise_floor,
+        }
+        for raw, calibrated in zip(findings(before), findings(after), strict=True)
+    ).set_axis([finding.name for finding in findings(before)])
+    lines = [
+        table.to_string(float_format="{:.3f}".format),
+        "* more than noise explains. The noise floor is what a calibrated model would score.",
+    ]
+    for when, audit in (("before", before), ("after", after)):
+        lines += ["", f"Verdict {when}: {audit.verdict}", textwrap.fill(audit.summary, 100)]
+    return "\n".join(lines)
+
+
+def main(args: ArgsType = None) -> None:
+    with one_line_errors(COMMAND), quiet_lightning():
+        train(TrainCLI(args))
+
+
+if __name__ == "__main__":  # Lightning's ddp strategy starts its other ranks this way
+    main()
