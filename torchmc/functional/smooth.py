@@ -76,7 +76,7 @@ def smooth_error(residuals: Tensor, tolerance: float = 1e-5) -> Tensor:
     error = flat.new_zeros(flat.shape[0])
     for block in row_blocks(*flat.shape, flat.device) if flat.numel() else ():
         error[block] = _fixed_point(flat[block].nan_to_num(), tolerance)
-    error = error.masked_fill(flat[:, 0].isnan(), math.nan).masked_fill(error < 1e-20, 0)
+    error = error.masked_fill(error < 1e-20, 0).masked_fill(flat[:, 0].isnan(), math.nan)
     return error.view(residuals.shape[:-1])
 
 

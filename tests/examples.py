@@ -1,0 +1,51 @@
+"""Seeded inputs and the list of heads that the contract tests run over."""
+
+import torch
+
+import torchmc as mc
+
+BINARY_HEADS = [
+    mc.TemperatureScaling(),
+    mc.PlattScaling(),
+    mc.PlattScaling(on_probabilities=True),
+    mc.BetaCalibration(),
+    mc.IsotonicRegression(),
+    mc.HistogramBinning(),
+    mc.HKRR(0.05),
+    mc.HKRR(0.1, n_bins=7, discretize=False),
+    mc.HJZ(),
+    mc.HJZ("optimistic_hedge", "optimistic_hedge"),
+    mc.HJZ("prod", "hedge"),
+    mc.HJZ("gradient_descent"),
+    mc.GroupSplines(),
+]
+MULTICLASS_HEADS = [mc.MulticlassTemperatureScaling(), mc.TopLabel(mc.GroupSplines())]
+HEADS = BINARY_HEADS + MULTICLASS_HEADS
+
+
+def draw(truth, seed=0):
+    generator = torch.Generator().manual_seed(seed + 10_000)
+    return (torch.rand(truth.shape, generator=generator) < truth).float()
+
+
+def calibrated(rows=2000, num_groups=4, seed=0, shares=(0.05, 0.6)):
+    """Logits, labels drawn from them, and overlapping groups."""
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.randn(rows, generator=generator) * 1.5 - 0.4
+    groups = torch.rand(rows, num_groups, generator=generator) < torch.linspace(*shares, num_groups)
+    return logits, draw(logits.sigmoid(), seed), groups
+
+
+def miscalibrated(rows=2000, num_groups=4, seed=0):
+    """Overconfident logits that are also too low for the second group."""
+    logits, _, groups = calibrated(rows, num_groups, seed)
+    return logits, draw((logits * 0.6 + groups[:, 1]).sigmoid(), seed), groups
+
+
+def rows_for(head, rows=1000, num_groups=4, seed=0):
+    if not head.multiclass:
+        return miscalibrated(rows, num_groups, seed)
+    generator = torch.Generator().manual_seed(seed)
+    logits = torch.randn(rows, 5, generator=generator) * 3
+    target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
+    return logits, target, calibrated(rows, num_groups, seed)[2]

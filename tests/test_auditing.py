@@ -1,0 +1,122 @@
+import json
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.examples import calibrated, draw, miscalibrated
+from torchmc import audit
+from torchmc.functional import ece, smooth_ece
+
+
+def test_calibrated_models_are_left_alone_and_p_values_are_valid():
+    alarms, smallest = 0, []
+    for seed in range(400):
+        logits, _, groups = calibrated(600, 4, seed)
+        probs = [logits, logits - 4, logits.round(), logits * 3][seed % 4].sigmoid()
+        weight = torch.empty(600).log_normal_(5, 1.5, generator=torch.manual_seed(seed))
+        weight = weight if seed % 3 == 0 else None
+        result = audit(probs, draw(probs, seed), groups, weight=weight, simulations=99, seed=seed)
+        alarms += result.verdict != "leave"
+        smallest.append(min(result.p_value.min(), result.overall.p_value))
+    assert alarms <= 20 + 9  # two standard deviations of simulation error
+    for level in (0.05, 0.5):
+        rate = (torch.stack(smallest) <= level).double().mean().item()
+        assert rate == pytest.approx(level, abs=2.5 * (level * (1 - level) / 400) ** 0.5)
+
+
+def test_doubled_logits_need_recalibrating_and_a_shifted_group_is_named():
+    doubled, shifted = Counter(), 0
+    for seed in range(20):
+        logits, target, groups = calibrated(6000, 15, seed, shares=(0.06, 0.6))
+        doubled[audit((2 * logits).sigmoid(), target, groups, simulations=100).verdict] += 1
+        result = audit((logits + groups[:, 0]).sigmoid(), target, groups, simulations=100)
+        shifted += result.verdict == "multicalibrate" and '"group 0" (too high' in result.summary
+    assert doubled["recalibrate"] >= 18
+    assert shifted >= 18
+
+
+def test_a_significant_error_under_the_tolerance_is_left():
+    logits, _, groups = calibrated(1_000_000)
+    probs = logits.sigmoid() * 0.98
+    target = draw(probs + 0.008)
+    result = audit(probs, target, groups, simulations=200)
+    assert (result.verdict, result.overall.p_value.item() < 0.01) == ("leave", True)
+    assert audit(probs, target, groups, simulations=200, tolerance=0.003).verdict == "recalibrate"
+
+
+def test_a_small_groups_error_is_noise():
+    logits, target, _ = calibrated(3000)
+    result = audit(logits.sigmoid(), target, (torch.arange(3000) < 45)[:, None])
+    assert result.noise_floor.item() == pytest.approx(0.09, abs=0.015)
+    assert result.verdict == "leave"
+    assert '"group 0" (45 rows), could have gone unseen' in result.summary
+
+
+def test_the_error_said_to_be_detectable_is_detected():
+    logits, target, groups = calibrated(3000)
+    probs = logits.sigmoid() * 0.6
+    shift = audit(probs, draw(probs), groups).detectable[0] * groups[:, 0]
+    found = [audit(probs, draw(probs + shift, s), groups, simulations=100) for s in range(20)]
+    assert sum(result.flagged[0] for result in found) >= 13
+
+
+def test_findings_match_direct_computation():
+    logits, target, groups = miscalibrated()
+    probs, weight = logits.sigmoid().double(), torch.arange(2000.0).double() % 3
+    groups[:, 0] = False
+    result = audit(probs, target, groups, weight=weight, group_names=list("abcd"))
+    mass = groups.double().T * weight
+    for found, expected in [
+        (result.count, (mass > 0).sum(1)),
+        (result.mean_score, mass @ probs / mass.sum(1)),
+        (result.observed_rate, mass @ target.double() / mass.sum(1)),
+        (result.ece, ece(probs, target, groups, weight=weight)),
+        (result.smece, smooth_ece(probs, target, groups, weight=weight)),
+        (result.p_value.isnan(), torch.tensor([True, False, False, False])),
+    ]:
+        torch.testing.assert_close(found, expected, equal_nan=True)
+    assert result.to_frame()["group"].tolist() == [*"abcd", "everyone"]
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["groups"][0]["smece"] is None
+    assert '"b" (too low by' in " ".join(str(result).split())
+
+
+def test_row_order_among_ties_and_the_scale_of_weights_change_nothing():
+    logits, target, groups = miscalibrated(30_000)
+    rows = (logits.round().sigmoid(), target, groups)
+    expected = audit(*rows, simulations=100).to_dict()
+    assert audit(*(x[target.argsort()] for x in rows), simulations=100).to_dict() == expected
+    heavy = audit(*rows, weight=torch.full((30_000,), 4096), simulations=100)
+    assert heavy.p_value.tolist() == [group["p_value"] for group in expected["groups"]]
+
+
+def test_soft_labels_get_a_verdict_but_no_p_value():
+    logits, _, groups = calibrated(5000)
+    result = audit(logits.sigmoid(), (logits + groups[:, 1]).sigmoid(), groups)
+    assert result.p_value.isnan().all()
+    assert (result.verdict, result.culprits[0].name) == ("multicalibrate", "group 1")
+    assert "Soft labels get no p-value" in result.summary
+
+
+def test_hard_scores_one_row_and_no_groups():
+    logits, target, groups = calibrated()
+    assert audit((logits > 0).float(), target, groups).verdict == "recalibrate"
+    assert audit(target, target, groups).verdict == "leave"
+    assert audit([0.3], [1], [[1]]).verdict == "leave"
+    assert audit((2 * logits).sigmoid(), target).verdict == "recalibrate"
+    assert audit(logits.sigmoid(), target, groups[:, :0]).count.shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"simulations": 10**9}, "from 1 to 100,000"),
+        ({"alpha": 1e-4}, "needs simulations=10000"),
+        ({"tolerance": -1}, "tolerance"),
+        ({"group_names": ["a", "b"]}, "one name for each of the 1 groups"),
+        ({"weight": [0]}, "no rows"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        audit([0.3], [1], [[1]], **options)

@@ -1,0 +1,135 @@
+import pickle
+
+import pytest
+import torch
+from matplotlib.figure import Figure
+from torchmetrics import MetricCollection
+
+from tests.examples import miscalibrated
+from torchmc import GroupECE, GroupSmoothECE
+from torchmc.functional import ece, smooth_ece
+
+both = pytest.mark.parametrize("kind", [GroupECE, GroupSmoothECE])
+LOGITS, TARGET, GROUPS = miscalibrated(20_000)
+PROBS = LOGITS.sigmoid()
+
+
+@pytest.mark.parametrize(("kind", "function"), [(GroupECE, ece), (GroupSmoothECE, smooth_ece)])
+@pytest.mark.parametrize("scale", [None, 1e-9, 1e9])
+def test_any_batching_and_order_gives_the_same_bits(kind, function, scale):
+    torch.manual_seed(0)
+    weight = None if scale is None else torch.rand(len(PROBS)) * scale
+    results = []
+    for size in (20_000, 7001, 333):
+        metric = kind(4, "none")
+        for rows in torch.randperm(len(PROBS)).split(size):
+            part = None if weight is None else weight[rows]
+            metric.update(PROBS[rows], TARGET[rows], GROUPS[rows], weight=part)
+        results.append(metric.compute())
+    assert all(torch.equal(result, results[0]) for result in results)
+    torch.testing.assert_close(results[0], function(PROBS, TARGET, GROUPS, weight=weight))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_probabilities_are_never_guessed_from_a_batch(size):
+    logits, target, metric = torch.tensor([-2, 0.2, 3]), torch.tensor([0, 1, 1]), GroupECE(1)
+    for rows in torch.arange(3).split(size):
+        metric.update(logits[rows].sigmoid(), target[rows])
+    assert metric.compute().item() == pytest.approx(0.2056, abs=1e-4)
+    with pytest.raises(ValueError, match="logits"):
+        metric.update(logits, target)
+
+
+@both
+def test_state_does_not_grow(kind):
+    metric, sizes = kind(4), set()
+    for _ in range(1000):
+        metric.update(PROBS[:8], TARGET[:8], GROUPS[:8])
+        sizes.add(sum(state.nbytes for state in metric.metric_state.values()))
+    assert len(sizes) == 1
+
+
+@both
+def test_reductions_skip_empty_groups_and_ids_work(kind):
+    rows = torch.tensor([0.2, 0.6]), torch.tensor([0, 1]), torch.tensor([0, 2])
+    assert kind(3, "max")(*rows).item() == pytest.approx(0.4, abs=1e-4)
+    assert kind(3, "mean")(*rows).item() == pytest.approx(0.3, abs=1e-4)
+    assert kind(3, "none")(*rows).isnan().tolist() == [False, True, False]
+    assert kind(3)(*(column[:0] for column in rows)).isnan()
+    assert kind(1, "none")(*rows[:2]).shape == (1,)
+
+
+@both
+@pytest.mark.parametrize("call", ["update", "forward"])
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ((LOGITS, TARGET, GROUPS), "probs must lie"),
+        ((PROBS * torch.nan, TARGET, GROUPS), "probs contains NaN"),
+        ((PROBS, TARGET * 2, GROUPS), "target must lie"),
+        ((PROBS, TARGET[1:], GROUPS), "target must have shape"),
+        ((PROBS, TARGET, GROUPS[:, :3]), "3 columns, but 4"),
+        ((PROBS, TARGET, TARGET.long() * 4), "ids from 0"),
+        ((PROBS, TARGET, None), "groups is missing"),
+    ],
+)
+def test_an_error_leaves_the_state_as_it_was(kind, call, bad, message):
+    metric = kind(4)
+    metric.update(PROBS[:99], TARGET[:99], GROUPS[:99])
+    before = metric.sums.clone()
+    with pytest.raises(ValueError, match=message):
+        getattr(metric, call)(*bad)
+    assert torch.equal(metric.sums, before)
+    assert metric.compute().isfinite()
+
+
+@both
+def test_update_never_reads_a_value_off_the_device(kind):
+    metric = kind(4).to("meta")  # a meta tensor has no values, so reading one raises
+    for groups in (GROUPS, GROUPS.float(), TARGET.long()):
+        metric.update(*(x.to("meta") for x in (PROBS, TARGET, groups)), weight=PROBS.to("meta"))
+    assert metric.sums.is_meta
+
+
+@both
+def test_a_fault_that_update_could_not_see_is_raised_by_compute(kind, monkeypatch):
+    metric = kind(1)
+    with monkeypatch.context() as off_the_cpu:
+        off_the_cpu.setattr("torchmc.metrics.raise_faults", lambda faults: None)
+        metric.update(torch.tensor([torch.nan, 7.0]), torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match="probs contains NaN"):
+        metric.compute()
+
+
+@both
+def test_casts_autocast_inference_mode_and_pickling_change_nothing(kind):
+    expected = kind(4, "none")(PROBS, TARGET, GROUPS)
+    metric = kind(4, "none")
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        metric.reset()
+        metric.update(PROBS[:500], TARGET[:500], GROUPS[:500])
+    metric = pickle.loads(pickle.dumps(metric.to(torch.bfloat16)))
+    metric.update(PROBS[500:], TARGET[500:], GROUPS[500:])
+    assert torch.equal(metric.compute(), expected)
+
+
+def test_a_collection_keeps_different_settings_apart():
+    metrics = {
+        "ten": GroupECE(4),
+        "mean": GroupECE(4, "mean"),
+        "two": GroupECE(4, n_bins=2),
+        "smooth": GroupSmoothECE(4),
+    }
+    expected = {name: metric.clone()(PROBS, TARGET, GROUPS) for name, metric in metrics.items()}
+    collection = MetricCollection(metrics)
+    for rows in torch.arange(len(PROBS)).split(5000):
+        collection.update(PROBS[rows], TARGET[rows], groups=GROUPS[rows])
+    assert collection.compute() == expected
+
+
+@both
+def test_plot_draws_each_group(kind):
+    metric = kind(4, "none")
+    metric.update(PROBS, TARGET, GROUPS)
+    _, axes = metric.plot(ax=Figure().subplots())
+    assert [line.get_ydata()[0] for line in axes.lines] == metric.compute().tolist()
