@@ -60,7 +60,7 @@ class Column:
 
     def __init__(self, table: Any, name: str) -> None:
         self.name = name
-        self.values: list[Any] | None = None
+        self.values: Any = None
         cells = _find(table, name)
         if isinstance(cells, torch.Tensor):
             cells = _as_array(cells)
@@ -77,7 +77,7 @@ class Column:
             self.data = np.asarray(cells)
         elif hasattr(cells, "factorize"):  # pandas, which needs no Python object for each row
             codes, distinct = cells.factorize(use_na_sentinel=False)
-            self.data, self.values = codes.astype(np.int32), list(distinct.to_numpy())
+            self.data, self.values = codes.astype(np.int32), distinct.to_numpy()
         else:
             cells = cells.to_pylist() if hasattr(cells, "to_pylist") else list(cells)
             index = {value: code for code, value in enumerate(dict.fromkeys(cells))}
@@ -87,7 +87,7 @@ class Column:
     @cached_property
     def levels(self) -> list[Level]:
         """The level of each of the distinct values."""
-        return [as_level(value) for value in self.values or ()]
+        return [as_level(value) for value in self.values]
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -103,9 +103,9 @@ class Column:
 
     def is_numeric(self) -> bool:
         """Whether every value is a number or missing. Codes such as ``"007"`` are not numbers."""
-        return not any(
+        return self.values is None or not any(
             isinstance(level, str) and not re.fullmatch(r"-?(inf|[\d.]+[eE][-+]\d+)", level)
-            for level in self.levels
+            for level in map(as_level, self.values)  # lazily: the first word settles it
             if level not in NO_NUMBER
         )
 

@@ -40,35 +40,31 @@ def automatically(column: Column, min_rows: int) -> Partition:
 
 def by_levels(column: Column, min_rows: int) -> Partition:
     """One part for each value that at least ``min_rows`` rows have. Missing is a value."""
-    values: Any
     if column.values is None:
-        values = np.unique(column.data)
-        _refuse_identifier(column, len(values))
-        codes = np.searchsorted(values, column.data)
+        values, counts = np.unique(column.data, return_counts=True)
     else:
-        values, codes = column.values, column.data
-        _refuse_identifier(column, len(values))
+        values, counts = column.values, np.bincount(column.data)
+    _refuse_identifier(column, len(values))
+    # Too many to be a few spellings of each level: refuse before looking at every value.
+    _refuse_many(column, int((counts >= min_rows).sum()), 16 * MAX_GROUPS)
     levels = [as_level(value) for value in values]
     _refuse_lookalikes(column.name, values, levels)
     sizes: dict[Level, int] = {}
-    for level, size in zip(levels, np.bincount(codes).tolist(), strict=True):
+    for level, size in zip(levels, counts.tolist(), strict=True):
         sizes[level] = sizes.get(level, 0) + size
     kept = [level for level, size in sizes.items() if size >= min_rows]
-    if len(kept) > MAX_GROUPS:
-        raise ValueError(
-            f"column {column.name!r} has {len(kept):,} levels, and the limit is {MAX_GROUPS:,} "
-            "groups. Leave it out if it is an identifier, or raise the minimum size."
-        )
+    _refuse_many(column, len(kept), MAX_GROUPS)
     kept.sort(key=lambda level: (level is None, isinstance(level, str), level))
     place = {level: index for index, level in enumerate(kept)}
     lookup = np.array([place.get(level, len(kept)) for level in levels], dtype=np.int16)
+    codes = np.searchsorted(values, column.data) if column.values is None else column.data
     return Partition(column.name, [_level(column.name, level) for level in kept], lookup[codes])
 
 
 def by_ranges(column: Column, edges: Sequence[float]) -> Partition:
     """Parts below, between and above ``edges``, closed on the left, and one for missing."""
     name, numbers = column.name, column.as_numbers()
-    parts = [
+    parts: list[tuple[str, dict[str, Any]]] = [
         (f"{name}<{edges[0]}", {"<": edges[0]}),
         *((f"{low}<={name}<{high}", {">=": low, "<": high}) for low, high in pairwise(edges)),
         (f"{name}>={edges[-1]}", {">=": edges[-1]}),
@@ -118,6 +114,14 @@ def _short_edge(ordered: np.ndarray, start: int, slack: int) -> Any:
     """The edge with the fewest digits that moves at most ``slack`` rows to the other side."""
     edges = (float(f"{ordered[start]:.{digits}g}") for digits in range(2, 18))
     return as_level(next(e for e in edges if abs(np.searchsorted(ordered, e) - start) <= slack))
+
+
+def _refuse_many(column: Column, levels: int, most: int) -> None:
+    if levels > most:
+        raise ValueError(
+            f"column {column.name!r} has {levels:,} levels, and the limit is {MAX_GROUPS:,} "
+            "groups. Leave it out if it is an identifier, or raise the minimum size."
+        )
 
 
 def _refuse_identifier(column: Column, distinct: int) -> None:

@@ -25,7 +25,7 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
     file = TextFile(path)
     delimiter, header_index = _find_layout(file, wanted)
     reader = _reader(file.lines(), delimiter)
-    header = next(islice(reader, header_index, None), [])
+    header: list[str] = next(islice(reader, header_index, None), [])
     positions = locate(path, header, wanted)
     if not wanted:  # a delimiter at the end of each line makes no column
         last = max((index for index, name in enumerate(header) if name.strip()), default=0)

@@ -43,6 +43,6 @@ class Table:
         if not valid.all():
             position, others = int(valid.argmin()), int((~valid).sum()) - 1
             value = self.cells[column][position].as_py()
-            found = "an empty cell" if value is None else f"{value!r:.60}"
+            found = "an empty cell" if value in (None, "") else f"{value!r:.60}"
             more = f" (and {others:,} more)" if others else ""
             self.refuse(column, position, f"found {found}{more}; expected {expected}")

@@ -1,0 +1,162 @@
+"""Every head, exported or compiled, gives what it gives in eager mode, at any batch size."""
+
+import json
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import torchmc
+from torchmc.export import to_onnx
+
+BINARY = [
+    torchmc.TemperatureScaling(),
+    torchmc.PlattScaling(),
+    torchmc.PlattScaling(on_probabilities=True),
+    torchmc.BetaCalibration(),
+    torchmc.IsotonicRegression(),
+    torchmc.HistogramBinning(),
+    torchmc.HKRR(alpha=0.1),
+    torchmc.GroupSplines(),
+    *(
+        torchmc.HJZ(learner, rounds=3)
+        for learner in ("hedge", "optimistic_hedge", "prod", "gradient_descent")
+    ),
+]
+HEADS = [
+    *BINARY,
+    torchmc.MulticlassTemperatureScaling(),
+    torchmc.TopLabel(torchmc.IsotonicRegression()),
+]
+
+
+def fitted(head, rows=400):
+    """The head, fitted on simulated rows, and inputs at, between and beyond the fitted scores."""
+    generator = torch.Generator().manual_seed(0)
+    groups = torch.rand(rows, 3, generator=generator) < 0.4
+    if head.multiclass:
+        logits = 2 * torch.randn(rows, 4, generator=generator)
+        target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
+        beyond = torch.tensor([[0, -math.inf, -math.inf, -math.inf], [1, 1, -math.inf, 0]])
+        beyond = torch.cat([beyond, torch.tensor([[math.inf, 0, 0, 0], [0, 0, 0, 1e30]])])
+    else:
+        logits = 2 * torch.randn(rows, generator=generator)
+        target = torch.bernoulli((logits / 2 + groups[:, 0]).sigmoid(), generator=generator)
+        bin_edges = torch.linspace(0, 1, 11).logit()  # the ends are infinite
+        beyond = torch.cat([bin_edges, torch.tensor([-3e38, -800, -40, 40, 800, 3e38])])
+    head.fit(logits, target, groups)
+    probes = torch.cat([beyond, logits, (logits[1:] + logits[:-1]) / 2])
+    return head, probes, torch.rand(len(probes), 3, generator=generator) < 0.4
+
+
+def onnx_runner(path):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+
+    def run(*inputs):
+        feed = {name: batch.numpy() for name, batch in zip(names, inputs, strict=False)}
+        return torch.from_numpy(session.run(["probs"], feed)[0])
+
+    return run
+
+
+def assert_same(served, eager, *inputs, sizes=(None, 7, 1), tolerance=1e-6):
+    for size in sizes:
+        batch = [values[:size] for values in inputs]
+        with torch.no_grad():
+            torch.testing.assert_close(served(*batch), eager(*batch), atol=tolerance, rtol=0)
+
+
+def test_no_head_is_left_out():
+    public = (getattr(torchmc.heads, name) for name in torchmc.heads.__all__)
+    kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, torchmc.Head)}
+    assert kinds - {torchmc.Head} == {type(head) for head in HEADS}
+
+
+@pytest.mark.parametrize("head", HEADS, ids=repr)
+def test_onnx_runtime(head, tmp_path):
+    head, logits, groups = fitted(head)
+    to_onnx(head, tmp_path / "head.onnx")
+    assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups)
+
+
+@pytest.mark.parametrize("head", HEADS, ids=repr)
+def test_torch_export(head):
+    head, logits, groups = fitted(head)
+    batch = {0: torch.export.Dim("batch")}
+    program = torch.export.export(head, (logits[:5], groups[:5]), dynamic_shapes=(batch, batch))
+    assert_same(program.module(), head, logits, groups)
+
+
+@pytest.mark.parametrize("head", HEADS, ids=repr)
+def test_torch_compile(head):
+    head, logits, groups = fitted(head)
+    torch.compiler.reset()
+    compiled = torch.compile(head, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_same(compiled, head, logits, groups, sizes=(None, 7))
+
+
+@pytest.mark.parametrize(
+    ("head", "outputs"),
+    [(torchmc.PlattScaling(), 2), (torchmc.TopLabel(torchmc.GroupSplines()), 4)],
+    ids=repr,
+)
+def test_a_model_with_its_head(head, outputs, tmp_path):
+    head, _, groups = fitted(head)
+    torch.manual_seed(0)
+    served = torchmc.Calibrated(nn.Sequential(nn.Linear(5, outputs), nn.Dropout()), head)
+    x = torch.randn(len(groups), 5)
+    to_onnx(served, tmp_path / "served.onnx", x[:1])
+    batch = {0: torch.export.Dim("batch")}
+    shapes = {"inputs": (batch,), "groups": batch}
+    program = torch.export.export(served, (x[:5],), {"groups": groups[:5]}, dynamic_shapes=shapes)
+    torch.compiler.reset()
+    compiled = torch.compile(served, fullgraph=True, backend="aot_eager", dynamic=True)
+
+    def by_keyword(module):
+        return lambda x, groups: module(x, groups=groups)
+
+    for run in (
+        onnx_runner(tmp_path / "served.onnx"),
+        *map(by_keyword, (program.module(), compiled)),
+    ):
+        assert_same(run, by_keyword(served), x, groups, sizes=(None, 7), tolerance=1e-5)
+
+
+def test_a_model_with_named_inputs(tmp_path):
+    class Masked(nn.Module):
+        def forward(self, *, values, mask):
+            return {"logits": (values * mask).sum(1)}
+
+    served = torchmc.Calibrated(Masked(), torchmc.TemperatureScaling(2.0))
+    example = {"mask": torch.eye(4, dtype=torch.long), "values": torch.arange(16.0).view(4, 4)}
+    signature = to_onnx(served, tmp_path / "m.onnx", example)
+    assert signature == "mask int64 (N, 4), values float32 (N, 4) -> probs float32 (N)"
+    probs = onnx_runner(tmp_path / "m.onnx")(*example.values())
+    assert probs.tolist() == pytest.approx([1 / (1 + math.exp(-v / 2)) for v in (0, 5, 10, 15)])
+
+
+def test_the_file_describes_its_groups_and_not_this_machine(tmp_path):
+    table = {"job": ["a", "b"] * 20}
+    groups = torchmc.Groups(["job"]).fit(table)
+    head = torchmc.HKRR(0.1).fit(np.zeros(40), [0, 1] * 20, groups(table))
+    head.groups = groups
+    to_onnx(head, tmp_path / "head.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "head.onnx")
+    notes = session.get_modelmeta().custom_metadata_map
+    assert json.loads(notes["torchmc.group_names"]) == ["job=a", "job=b"]
+    assert torchmc.Groups.from_dict(json.loads(notes["torchmc.groups"])) == groups
+    assert torchmc.__path__[0].encode() not in (tmp_path / "head.onnx").read_bytes()
+    assert [path.name for path in tmp_path.iterdir()] == ["head.onnx"]
+
+
+def test_what_cannot_be_exported_says_why(tmp_path):
+    with pytest.raises(RuntimeError, match="not fitted"):
+        to_onnx(torchmc.PlattScaling(), tmp_path / "x.onnx")
+    with pytest.raises(ValueError, match="example="):
+        to_onnx(torchmc.Calibrated(nn.Identity(), torchmc.TemperatureScaling(1.0)), tmp_path / "x")
+    with pytest.raises(TypeError, match="takes a head"):
+        to_onnx(nn.Identity(), tmp_path / "x.onnx")

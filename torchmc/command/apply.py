@@ -1,0 +1,58 @@
+"""``torchmc apply``."""
+
+import json
+from argparse import Namespace
+
+from torchmc.atomic import replacing
+from torchmc.command.grouping import assign, mention_unseen
+from torchmc.command.outputs import refuse_overwriting, writing
+from torchmc.command.scores import read_scores
+from torchmc.heads import Head, load
+from torchmc.tables import TableError, open_table
+from torchmc.tables.formats import format_of
+from torchmc.tables.header import loose
+
+
+def run(options: Namespace) -> int:
+    """Copy a file with one more column."""
+    refuse_overwriting([options.output], [options.file, options.head])
+    if format_of(options.output) != format_of(options.file):
+        raise ValueError(
+            f"{options.output}: the copy keeps the format of {options.file}, "
+            f"so its name must end in {format_of(options.file)!r}"
+        )
+    if not options.column.strip():
+        raise ValueError("--column needs a name")
+    head = load(options.head)
+    names, are_logits = _score_columns(head, options)
+    groups = head.groups if head.num_groups else None
+    if head.num_groups and not groups:
+        raise ValueError(f"{options.head} lacks its groups; use head.save(path, groups=groups)")
+    wanted = names + (groups.columns if groups else [])
+    table = open_table(options.file, wanted, sheet=options.sheet, decimal=options.decimal)
+    if loose(options.column) in map(loose, table.header):
+        problem = "the file has this column already; name the new one with --column"
+        raise TableError(table.path, problem, column=options.column)
+    scores, members = read_scores(table, names, are_logits), assign(groups, table)
+    if groups and members is not None:
+        mention_unseen(groups, members, table)
+    probs = head.confidence(scores.logits(), members)
+    with writing(options.output), replacing(options.output) as draft:
+        table.write_with(draft, options.column, probs.double().numpy())
+    meaning = ", the confidence in the top label" if head.multiclass else ""
+    print(f"Wrote {options.output}: {len(probs):,} rows with {options.column!r}{meaning}.")
+    return 0
+
+
+def _score_columns(head: Head, options: Namespace) -> tuple[list[str], bool]:
+    """The score columns and whether they hold logits: as given, or as they were at fit."""
+    stored = json.loads(head.metadata.get("score_columns", "[]"))
+    were_logits = head.metadata.get("logits") == "true"
+    if not options.score and not stored:
+        raise ValueError(f"{options.head} does not name its score column; give it with --score")
+    if options.score and were_logits and not (options.logits or options.probabilities):
+        raise ValueError(f"{options.head} was fitted on logits; add --logits or --probabilities")
+    names = options.score or stored
+    if stored and len(names) != len(stored) and (head.multiclass or len(names) > 2):
+        raise ValueError(f"{options.head} was fitted on the score columns {stored}; give as many")
+    return names, options.logits or (were_logits and not options.probabilities)

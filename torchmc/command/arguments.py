@@ -1,0 +1,151 @@
+"""The command line."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchmc import __version__
+
+METHODS = (
+    "GroupSplines",
+    "HKRR",
+    "HJZ",
+    "PlattScaling",
+    "TemperatureScaling",
+    "BetaCalibration",
+    "IsotonicRegression",
+    "HistogramBinning",
+    "MulticlassTemperatureScaling",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """The parser for ``torchmc`` and its four commands."""
+    parser = _Parser(prog="torchmc", description="Audit and calibrate the scores of any model.")
+    parser.add_argument("--version", action="version", version=f"torchmc {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, add_arguments, purpose in (
+        ("audit", _audit, "say whether scores need calibration, overall or in some group"),
+        ("fit", _fit, "fit a head, show before and after on held-out rows, and save it"),
+        ("apply", _apply, "copy a file, adding a column of calibrated probabilities"),
+        ("export", _export, "write a head as an ONNX model"),
+    ):
+        description = f"{purpose[0].upper()}{purpose[1:]}."
+        add_arguments(commands.add_parser(name, help=purpose, description=description))
+    return parser
+
+
+def _audit(parser: argparse.ArgumentParser) -> None:
+    _labelled_file(parser)
+    add = parser.add_argument_group("verdict").add_argument
+    add("--alpha", type=float, default=0.05, help="significance level (default: %(default)s)")
+    add("--tolerance", type=float, default=0.01, help="error to accept (default: %(default)s)")
+    add("--simulations", type=int, default=1000, metavar="N", help="(default: %(default)s)")
+    add("--seed", type=int, default=0, help="for the simulations (default: %(default)s)")
+    add("--check", action="store_true", help="exit with status 1 unless the verdict is 'leave'")
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON instead of text")
+    add("--html", type=Path, metavar="PAGE", help="also write a report with diagrams")
+    add("--table", type=Path, metavar="FILE", help="also write a row for each group (.xlsx, .csv)")
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    _labelled_file(parser)
+    add = parser.add_argument_group("head").add_argument
+    _output(add, "HEAD", "the head file to write, such as head.safetensors")
+    add(
+        "--method",
+        choices=METHODS,
+        default=METHODS[0],
+        metavar="NAME",
+        help=f"one of {', '.join(METHODS)} (default: %(default)s)",
+    )
+    add("--set", **_MANY, metavar="KEY=VALUE", help="the method's settings, such as alpha=0.05")
+    add(
+        "--holdout",
+        type=float,
+        default=0.25,
+        metavar="SHARE",
+        help="rows kept out of the fit to judge it; 0 fits on all (default: %(default)s)",
+    )
+    add("--seed", type=int, default=0, help="picks the held-out rows (default: %(default)s)")
+    add("--json", action="store_true", help="print JSON instead of text")
+
+
+def _apply(parser: argparse.ArgumentParser) -> None:
+    _head(parser)
+    _file(parser)
+    add = parser.add_argument
+    _output(add, "COPY", "the file to write, in the format of FILE")
+    add("--column", default="calibrated", metavar="NAME", help="to add (default: %(default)s)")
+    add("--score", **_MANY, metavar="COL", help="the scores (default: as named at fit)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--logits", action="store_true", help="the scores are logits (default: as at fit)")
+    add("--probabilities", action="store_true", help="the scores are probabilities")
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    _head(parser)
+    _output(parser.add_argument, "MODEL", "the file to write, such as head.onnx")
+
+
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+
+def _head(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("head", type=Path, metavar="HEAD", help="from torchmc fit or head.save")
+
+
+def _output(add: Any, metavar: str, meaning: str) -> None:
+    add("-o", "--output", type=Path, required=True, metavar=metavar, help=meaning)
+
+
+def _file(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="CSV, TSV, Parquet, JSON Lines or xlsx")
+    add("--sheet", help="the sheet to read, if several have the columns")
+    add("--decimal", choices=".,", metavar="MARK", help=". or , if 1,234 could mean either")
+
+
+def _labelled_file(parser: argparse.ArgumentParser) -> None:
+    _file(parser)
+    add = parser.add_argument_group("columns").add_argument
+    add(
+        "--score",
+        **_MANY,
+        required=True,
+        metavar="COL",
+        help="the probability of the positive label, or one column for each class",
+    )
+    add("--logits", action="store_true", help="the scores are logits, not probabilities")
+    add("--label", required=True, metavar="COL", help="0/1, TRUE/FALSE, yes/no, shares or classes")
+    add("--positive", metavar="VALUE", help="the positive label, if it is some other word")
+    add(
+        "--classes",
+        **_MANY,
+        metavar="LABEL",
+        help="the label for each score column (default: from their names, as in p_cat p_dog)",
+    )
+    add("--weight", metavar="COL", help="row weights")
+    add = parser.add_argument_group("groups").add_argument
+    add(
+        "--groups",
+        **_MANY,
+        metavar="COL",
+        help="columns to group by: levels, or quartiles of a number with over 20 values. "
+        "Choose with age:30,60 (ranges), income:q5 (quantiles) or zip:levels",
+    )
+    add("--conditions", type=Path, metavar="JSON", help="a file of named groups")
+    add("--depth", type=int, default=1, metavar="N", help="intersect up to N columns (default: 1)")
+    add(
+        "--min-size",
+        type=float,
+        default=1,
+        metavar="ROWS",
+        help="leave out smaller groups; below 1, a share of the rows (default: 1)",
+    )

@@ -1,0 +1,135 @@
+"""Groups as the command line names them, and their columns as a file holds them."""
+
+import json
+import re
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch import Tensor
+
+from torchmc.groups import CellError, Groups
+from torchmc.groups.columns import NO_NUMBER
+from torchmc.tables import Table, TableError
+from torchmc.tables.numbers import as_text, holds_numbers, plain
+
+_SPLIT = re.compile(r"(?P<column>.+):(?:(?P<levels>levels)|q(?P<count>\d+)|(?P<edges>[-\d.,e]+))")
+_MANY_VALUES = 10_000
+
+
+def declare(options: Namespace) -> Groups | None:
+    """The groups that ``--groups`` and ``--conditions`` ask for, not yet fitted."""
+    if not options.groups and not options.conditions:
+        return None
+    columns, levels, quantiles = [], [], {}
+    ranges: dict[str, Any] = {}
+    for text in options.groups:
+        split = _SPLIT.fullmatch(text)
+        column = split["column"] if split else text
+        if column in columns:
+            raise ValueError(f"--groups names {column!r} twice")
+        columns.append(column)
+        if split and split["levels"]:
+            levels.append(column)
+        elif split and split["count"]:
+            quantiles[column] = int(split["count"])
+        elif split:
+            ranges[column] = split["edges"].split(",")
+    return Groups(
+        columns,
+        levels=levels,
+        ranges=ranges,
+        quantiles=quantiles,
+        conditions=_conditions(options.conditions) if options.conditions else None,
+        depth=options.depth,
+        min_size=options.min_size,
+    )
+
+
+def fit_groups(groups: Groups, table: Table, positions: np.ndarray | None = None) -> None:
+    """Fit ``groups`` on the rows at ``positions``, or on all."""
+    columns = {name: _column(table, name) for name in groups.columns}
+    with _located(table, positions):
+        groups.fit(columns if positions is None else pd.DataFrame(columns).iloc[positions])
+
+
+def assign(groups: Groups | None, table: Table) -> Tensor | None:
+    """Every row's membership ``(N, G)`` in fitted groups."""
+    if groups is None:
+        return None
+    textual = _columns_tested_as_text(groups)
+    columns = {name: _column(table, name, numeric=name not in textual) for name in groups.columns}
+    with _located(table):
+        return groups(columns)
+
+
+def mention_unseen(groups: Groups, members: Tensor, table: Table) -> None:
+    """Warn of levels that have no group, since a misspelt one looks the same as a new one."""
+    for column in groups.columns:
+        split = [index for index, c in enumerate(groups.conditions.values()) if column in c[0]]
+        if any(groups.names[index].startswith(f"{column}=") for index in split):
+            outside = np.flatnonzero(~members.numpy()[:, split].any(axis=1))
+            if len(outside):
+                value = table.cells[column][int(outside[0])].as_py()
+                warnings.warn(
+                    f"{table.path}, column {column!r}: {len(outside):,} of the rows hold a level "
+                    f"that has no group, such as {value!r:.60} in row {table.rows[outside[0]]}",
+                    stacklevel=2,
+                )
+
+
+def _columns_tested_as_text(groups: Groups) -> set[str]:
+    return {
+        column
+        for condition in groups.conditions.values()
+        for clause in condition
+        for column, tests in clause.items()
+        for level in (tests.get("contains"), *tests.get("in", ()), *tests.get("not in", ()))
+        if isinstance(level, str) and level not in NO_NUMBER
+    }
+
+
+def _column(table: Table, name: str, numeric: bool | None = None) -> pd.Series:
+    """A column for ``Groups``. Unless fitted groups settle ``numeric``, its cells do."""
+    cells = table.cells[name]
+    if pa.types.is_nested(cells.type):
+        raise TableError(table.path, "a group needs single values, not lists", column=name)
+    if pa.types.is_decimal(cells.type):
+        return cells.cast(pa.float64()).to_pandas()
+    text = None if pa.types.is_dictionary(cells.type) else as_text(cells)
+    if text is not None and (holds_numbers(text) if numeric is None else numeric):
+        cells, is_number = plain(table, name, text)
+        # Amounts are quicker as floats, which would round a long key.
+        many = pc.count_distinct(text).as_py() > _MANY_VALUES and holds_numbers(text)
+        if many and not pc.any(pc.match_substring_regex(cells, r"^-?\d{16}")).as_py():
+            cells = pc.if_else(is_number, cells, None).cast(pa.float64())
+    return cells.to_pandas(strings_to_categorical=True)
+
+
+@contextmanager
+def _located(table: Table, positions: np.ndarray | None = None) -> Iterator[None]:
+    """Name the file, and the row as the file counts it, in an error about groups."""
+    try:
+        yield
+    except CellError as error:
+        position = error.row if positions is None else positions[error.row]
+        table.refuse(error.column, position, error.problem)
+    except ValueError as error:
+        raise TableError(table.path, str(error)) from None
+
+
+def _conditions(path: Path) -> dict[str, Any]:
+    try:
+        conditions = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path}: this is not JSON ({error})") from None
+    if not isinstance(conditions, dict):
+        raise ValueError(f"{path}: expected an object that maps names of groups to conditions")
+    return conditions

@@ -1,0 +1,173 @@
+"""What the score, label and weight columns of a file mean."""
+
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from torchmc.functional import top_label
+from torchmc.groups import Groups
+from torchmc.groups.columns import Level, as_level
+from torchmc.tables import Table, TableError, open_table
+from torchmc.tables.header import loose
+from torchmc.tables.numbers import numbers
+
+_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "y"), 1.0),
+    **dict.fromkeys(("false", "f", "no", "n"), 0.0),
+}
+
+
+@dataclass
+class Scores:
+    """Scores as the file gave them: ``values`` is ``(N,)``, or ``(N, K)`` for K > 2 classes."""
+
+    values: Tensor
+    are_logits: bool
+
+    @property
+    def multiclass(self) -> bool:
+        return self.values.ndim == 2
+
+    def logits(self) -> Tensor:
+        """What heads take."""
+        if self.are_logits:
+            return self.values
+        return self.values.double().log() if self.multiclass else self.values.double().logit()
+
+    def confidence(self) -> Tensor:
+        """What metrics take, ``(N,)``: the probability of label 1, or of the top class."""
+        if self.multiclass:
+            return (self.values.softmax(1) if self.are_logits else self.values).amax(1)
+        return self.values.sigmoid() if self.are_logits else self.values
+
+    def outcomes(self, target: Tensor) -> Tensor:
+        """What ``confidence`` predicts: the label, or whether the top class is right."""
+        correct = top_label(self.logits(), target)[1] if self.multiclass else None
+        return target if correct is None else correct
+
+
+def read_labelled(
+    options: Namespace, groups: Groups | None
+) -> tuple[Table, Scores, Tensor, Tensor | None]:
+    """Read the file for an audit or a fit. Returns it with its scores, labels and weights."""
+    grouped = groups.columns if groups else []
+    if loose(options.label) in map(loose, options.score + grouped):
+        raise ValueError(f"{options.label!r} is the label, so it cannot be a score or a group too")
+    wanted = [*options.score, options.label, *filter(None, [options.weight]), *grouped]
+    table = open_table(options.file, wanted, sheet=options.sheet, decimal=options.decimal)
+    scores = read_scores(table, options.score, options.logits)
+    return table, scores, _read_target(table, options), _read_weight(table, options.weight)
+
+
+def read_scores(table: Table, names: Sequence[str], are_logits: bool) -> Scores:
+    """Read one column of scores, or one for each class. Of two, the second is the positive."""
+    columns = [numbers(table, name) for name in names]
+    for name, column in zip(names, columns, strict=True):
+        table.require(name, ~np.isnan(column), "a score")
+        if not are_logits:
+            expected = "a probability from 0 to 1, or a percentage with its % sign (or --logits)"
+            table.require(name, (column >= 0) & (column <= 1), expected)
+    if len(columns) == 1:
+        return Scores(torch.from_numpy(columns[0]), are_logits)
+    values = torch.from_numpy(np.stack(columns, axis=1))
+    totals = (values.softmax(1) if are_logits else values).sum(1)
+    wrong = ~((totals - 1).abs() <= min(0.1, 0.005 * len(names) + 1e-6))  # each may be rounded
+    if wrong.any():
+        position = int(wrong.byte().argmax())
+        problem = f"the probabilities of the classes add up to {totals[position]:.4g}, not 1"
+        raise TableError(table.path, problem, row=int(table.rows[position]))
+    if len(names) == 2:
+        values = values[:, 1] - values[:, 0] if are_logits else values[:, 1]
+    return Scores(values, are_logits)
+
+
+def _read_target(table: Table, options: Namespace) -> Tensor:
+    """Read the labels ``(N,)``: in [0, 1] for one score column, and else the class's index."""
+    name = options.label
+    if len(options.score) > 1:
+        if options.positive is not None:
+            raise ValueError("--positive goes with one score column; with several, use --classes")
+        return torch.from_numpy(_class_indices(table, name, options.score, options.classes))
+    if options.classes:
+        raise ValueError("--classes goes with several score columns; with one, use --positive")
+    if options.positive is not None:
+        return torch.from_numpy(_is_positive(table, name, options.positive))
+    target = numbers(table, name)
+    if np.isnan(target).any():
+        levels, codes = _levels(table, name)
+        words = np.array([_WORDS.get(str(level).lower(), np.nan) for level in levels])
+        target = np.where(np.isnan(target), words[codes], target)
+    expected = "0/1, TRUE/FALSE, yes/no or a share; name any other positive label with --positive"
+    table.require(name, (target >= 0) & (target <= 1), expected)
+    return torch.from_numpy(target)
+
+
+def _read_weight(table: Table, name: str | None) -> Tensor | None:
+    """Read the weights ``(N,)``, if there are any."""
+    if name is None:
+        return None
+    weight = numbers(table, name)
+    table.require(name, np.isfinite(weight) & (weight >= 0), "a weight of 0 or more")
+    if not weight.any():
+        raise TableError(table.path, "every weight is 0", column=name)
+    return torch.from_numpy(weight)
+
+
+def _levels(table: Table, name: str) -> tuple[list[Level], np.ndarray]:
+    """A label column's distinct values, and the index among them of each row's."""
+    cells = table.cells[name]
+    if pa.types.is_nested(cells.type):
+        raise TableError(table.path, "a label is a single value, not a list", column=name)
+    codes, values = cells.to_pandas(strings_to_categorical=True).factorize(use_na_sentinel=False)
+    return [as_level(value) for value in values], codes
+
+
+def _is_positive(table: Table, name: str, positive: str) -> np.ndarray:
+    levels, codes = _levels(table, name)
+    spelled = [_caseless(level) for level in levels]
+    if _caseless(positive) not in spelled:
+        problem = f"no label is {positive!r}; the first few are {levels[:5]}"
+        raise TableError(table.path, problem, column=name)
+    is_positive = np.array([label == _caseless(positive) for label in spelled])
+    # The commonest other label is the negative one. A third is a slip, or a missing label.
+    sizes = np.bincount(codes) * ~is_positive * [level is not None for level in levels]
+    negative = spelled[sizes.argmax()] if sizes.any() else _caseless(positive)
+    known = is_positive | [label == negative for label in spelled]
+    table.require(name, known[codes], f"{positive!r} or one other label, here {negative!r}")
+    return is_positive[codes].astype(float)
+
+
+def _class_indices(table: Table, name: str, scores: list[str], classes: list[str]) -> np.ndarray:
+    if classes and len(classes) != len(scores):
+        raise ValueError(f"--classes names {len(classes)} labels for {len(scores)} score columns")
+    levels, codes = _levels(table, name)
+    spelled = [_caseless(level) for level in levels]
+    namings = [classes] if classes else _namings(scores)
+    labels = max(namings, key=lambda naming: len(set(map(_caseless, naming)) & set(spelled)))
+    places = {_caseless(label): index for index, label in enumerate(labels)}
+    if len(places) < len(scores):
+        raise ValueError(f"two score columns stand for the same class: {labels}")
+    indices = np.array([places.get(label, -1) for label in spelled])[codes]
+    expected = f"one of the classes {', '.join(labels):.200}; name others with --classes"
+    table.require(name, indices >= 0, expected)
+    return indices
+
+
+def _namings(scores: list[str]) -> list[list[str]]:
+    """The classes that columns may stand for: their names, with or without a shared prefix."""
+    start = "".join(c[0] for c in takewhile(lambda c: len(set(c)) == 1, zip(*scores, strict=False)))
+    # In p_cat and p_cow the prefix is "p_"; in p0 and p1 it is "p".
+    prefixes = ("", re.sub(r"[^\W_]*$", "", start), start.rstrip("0123456789"))
+    return [[score.removeprefix(prefix) for score in scores] for prefix in prefixes]
+
+
+def _caseless(label: object) -> Level:
+    level = as_level(label)
+    return level.casefold() if isinstance(level, str) else level
