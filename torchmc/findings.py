@@ -8,11 +8,7 @@ if TYPE_CHECKING:
     from torchmc.auditing import Audit
 
 EVERYONE = "Everyone"
-VERDICTS = {
-    "leave": "Leave the model as it is",
-    "recalibrate": "Recalibrate the model",
-    "multicalibrate": "Multicalibrate the model",
-}
+SPARSE = 0.02  # where the scores' density is lower, a curve rests on next to no rows
 
 
 class Finding(NamedTuple):

@@ -16,10 +16,11 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from torchmc.findings import VERDICTS, Finding, axis_labels, findings, worst_groups
+from torchmc.findings import SPARSE, Finding, axis_labels, findings, worst_groups
 
 if TYPE_CHECKING:
     from torchmc.auditing import Audit
+    from torchmc.heads.group_splines import Adjustments
 
 INK, MUTED, BAND, FINE, OFF = "#1f2933", "#66737f", "#dde3e9", "#1f6fb2", "#d1401f"
 
@@ -27,6 +28,8 @@ _STYLE: list[Any] = [
     "default",
     {
         "figure.constrained_layout.use": True,
+        "figure.constrained_layout.h_pad": 0.1,
+        "figure.constrained_layout.w_pad": 0.12,
         "font.size": 10,
         "text.color": INK,
         "axes.labelcolor": MUTED,
@@ -48,7 +51,7 @@ _STYLE: list[Any] = [
 def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
     """The smoothed reliability diagram of one group, by index or name, or of everyone.
 
-    The curve is thick where the rows are. A calibrated model's would stay in the grey band.
+    The curve is thick where the rows are. A calibrated model's would keep to the grey band.
 
     >>> import torch, torchmc
     >>> probs = torch.linspace(0, 1, 500)
@@ -79,7 +82,7 @@ def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
     }
     figure = Figure(figsize=(4.2, 4.4))
     axes = figure.add_subplot()
-    axes.fill_between(mesh, lower, upper, where=_populated(density), color=BAND, linewidth=0)
+    axes.fill_between(mesh, lower, upper, where=density > SPARSE, color=BAND, linewidth=1.5)
     relplot.plot_rel_diagram(
         diagram,
         figure,
@@ -118,7 +121,7 @@ def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) 
     heights = np.array([-0.4, *range(1, len(shown) + 1)])  # a gap sets everyone apart
     widest = np.nanmax([(f.smece, f.noise_ceiling) for panel in panels for f in panel])
 
-    figure = Figure(figsize=(10, 1.9 + 0.32 * len(heights)))
+    figure = Figure(figsize=(10, 2.1 + 0.32 * len(heights)))
     pair = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, panel, audit, title in zip(
         pair, panels, (before, after), ("Before", "After"), strict=True
@@ -126,7 +129,7 @@ def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) 
         _draw_errors(axes, panel, heights)
         axes.set_title(title, fontsize=13, fontweight="bold", pad=24)
         colour = FINE if audit.verdict == "leave" else OFF
-        _caption(axes, f"Verdict: {VERDICTS[audit.verdict].lower()}", colour)
+        _caption(axes, f"Verdict: {audit.verdict}", colour)
         axes.set_xlabel(f"{'Top-label c' if audit.top_label else 'C'}alibration error (smECE)")
     pair[0].set(xlim=(0, 1.16 * widest), ylim=(heights[-1] + 0.7, -1.1))
     pair[0].set_yticks(heights, [f"{_short(f.name, 36)}  ({f.rows:,})" for f in panels[0]])
@@ -151,7 +154,7 @@ def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) 
 
 
 @matplotlib.style.context(_STYLE)
-def plot_adjustments(adjustments: Any, *, max_groups: int = 24) -> Figure:
+def plot_adjustments(adjustments: "Adjustments", *, max_groups: int = 24) -> Figure:
     """How far ``GroupSplines`` moves each group at each score, the most moved groups first.
 
     >>> import torch, torchmc
@@ -167,13 +170,13 @@ def plot_adjustments(adjustments: Any, *, max_groups: int = 24) -> Figure:
     shown = np.argsort(-reach, kind="stable")[:max_groups]
     columns = min(4, len(shown))
     lines = math.ceil(len(shown) / columns)
-    figure = Figure(figsize=(max(5, 0.8 + 2.4 * columns), 1 + 1.8 * lines))
+    figure = Figure(figsize=(max(5, 0.8 + 2.4 * columns), 1 + 2 * lines))
     limit = max(0.02, 1.1 * reach.max())
     for place, index in enumerate(shown, start=1):
         axes = figure.add_subplot(lines, columns, place, xlim=(0, 1), ylim=(-limit, limit))
         axes.axhline(0, color=MUTED, linewidth=0.8)
         axes.fill_between(scores, shift[index], color=FINE, alpha=0.15, linewidth=0)
-        axes.plot(scores, shift[index], color=FINE, linewidth=2)
+        axes.plot(scores, shift[index], color=FINE, linewidth=2, marker=".", clip_on=False)
         axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
         axes.tick_params(labelleft=(place - 1) % columns == 0)
         axes.set_title(_short(adjustments.names[index], 26), fontsize=10, pad=20)
@@ -192,10 +195,10 @@ def _draw_errors(axes: Axes, panel: list[Finding], heights: np.ndarray) -> None:
     axes.barh(heights, noise, height=0.66, color=BAND)
     axes.hlines(heights, 0, errors, colors=colours, linewidth=1.6)
     axes.scatter(errors, heights, c=colours, s=46, zorder=3, clip_on=False)
-    for error, height, colour in zip(errors, heights, colours, strict=True):
+    for error, band, height, colour in zip(errors, noise, heights, colours, strict=True):
         axes.annotate(
             f"{error:.3f}",
-            (error, height),
+            (max(error, band), height),
             (7, 0),
             textcoords="offset points",
             va="center_baseline",
@@ -211,10 +214,6 @@ def _caption(axes: Axes, text: str, colour: str) -> None:
     axes.annotate(
         text, (0, 1), (0, 7), xycoords="axes fraction", textcoords="offset points", color=colour
     )
-
-
-def _populated(density: np.ndarray) -> Any:
-    return density > 1e-3
 
 
 def _array(values: Tensor) -> np.ndarray:

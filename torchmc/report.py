@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 
 from torchmc.atomic import replacing
-from torchmc.findings import VERDICTS, Finding, axis_labels, findings, worst_groups
+from torchmc.findings import SPARSE, Finding, axis_labels, findings, worst_groups
 
 if TYPE_CHECKING:
     from torchmc.auditing import Audit
@@ -19,7 +19,6 @@ MAX_DIAGRAMS = 256
 _HEADERS = ("Rows", "Mean score", "Observed rate", "ECE", "smECE", "Noise floor", "p-value")
 _SIDE = 200  # of a diagram, in the SVG's integer units
 _POINTS = 51
-_SPARSE = 0.02  # where the scores' density is lower, a curve rests on next to no rows
 
 
 def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
@@ -48,7 +47,6 @@ def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
     widest = np.nan_to_num([(f.smece, f.noise_ceiling) for f in found]).max()
     page = template.render(
         audit=audit,
-        title=VERDICTS[audit.verdict],
         headers=_HEADERS,
         rows=[(index, found[index], _cells(found[index])) for index in order],
         scale=1.05 * widest,
@@ -70,7 +68,7 @@ def to_markdown(audit: "Audit") -> str:
         name = _plain(finding.name) if index >= 0 else f"**{finding.name}**"
         table.append((name, *map(_plain, _cells(finding)), "**yes**" if finding.flagged else "no"))
     lines = "\n".join(f"| {' | '.join(row)} |" for row in table)
-    return f"**Verdict: {audit.verdict}.** {_plain(audit.summary)}\n\n{lines}\n"
+    return f"### Verdict: {audit.verdict}\n\n{_plain(audit.summary)}\n\n{lines}\n"
 
 
 def _plain(text: str) -> str:
@@ -100,7 +98,7 @@ def _diagrams(audit: "Audit", groups: list[int]) -> dict[int, dict[str, str]]:
     diagrams = {}
     for row, group in enumerate(groups):
         curve = band = rows = ""
-        for run in _runs((density[row] > _SPARSE) & np.isfinite(rate[row])):
+        for run in _runs((density[row] > SPARSE) & np.isfinite(rate[row])):
             x, there_and_back = mesh[run], np.r_[mesh[run], mesh[run][::-1]]
             curve += _path(x, rate[row, run])
             height = 0.15 * density[row, run] / np.nanmax(density[row])

@@ -15,8 +15,8 @@ from torchmc.callback.holdout import Holdout, is_datamodule
 from torchmc.callback.predicting import calibrate_predictions
 from torchmc.callback.reading import Extract
 from torchmc.callback.reporting import stage_of
-from torchmc.callback.table import join
 from torchmc.callback.shadow import Shadow
+from torchmc.callback.table import join
 from torchmc.callback.watching import Watcher
 from torchmc.heads import Head, pack, unpack
 
@@ -122,6 +122,7 @@ class CalibrationCallback(Watcher):
         try:
             for self._holdout, source in passes:
                 self._holdout.run(trainer, model, source, ckpt_path, self)
+                self._results.pick_up()  # forked workers know only what the launcher has in memory
         finally:
             self._holdout = None
             self._results.pop("validation")
@@ -177,7 +178,7 @@ class CalibrationCallback(Watcher):
         scalars = {self._reporter.tag("calibration/rows"): float(fitted.rows)}
         for kind, errors in fitted.errors.items():
             scalars |= self._reporter.scalars(stage_of("calibration", kind), errors, 0)
-        self._reporter.log(trainer, scalars, returned=False)
+        self._reporter.log(trainer, scalars)
         self._reporter.text(trainer, "calibration/head", f"`{fitted.head!r}`")
         self._keep(trainer, "scalars", {key: trainer.callback_metrics[key] for key in scalars})
         self._keep(trainer, "head", fitted.head)

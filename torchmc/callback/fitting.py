@@ -28,9 +28,10 @@ def fit(heads: Sequence[Head], rows: Table, validation: Table | None) -> Fit:
     """Fit copies of ``heads`` (none: the default) and keep the best on ``validation``."""
     default = TopLabel(GroupSplines()) if rows.many_classes else GroupSplines()
     candidates = [copy.deepcopy(head).to(rows.logits.device) for head in heads or [default]]
-    if validation is None:
+    if len(candidates) == 1:
         head, selection = candidates[0].fit(*rows[:3], weight=rows.weight), None
     else:
+        assert validation is not None
         swept = sweep(candidates, rows, validation.to(rows.logits.device))
         head, selection = swept.best, swept.to_frame()
     errors = {}

@@ -32,30 +32,31 @@ class Handover:
         return os.getpid() != self._launcher
 
     def get(self, name: str) -> Any:
-        self._pick_up()
+        self.pick_up()
         return self._values.get(name)
 
     def pop(self, name: str) -> Any:
-        self._pick_up()
+        self.pick_up()
         return self._values.pop(name, None)
 
     def set(self, name: str, value: Any, *, send: bool = False) -> None:
         """Store ``value``. Exactly one worker on each machine should ``send`` it."""
-        self._pick_up()
+        self.pick_up()
         self._values[name] = value
         if send and self.in_worker:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             with replacing(self._folder / f"{name}.pt") as draft:
                 draft.write_bytes(dumps(value))
 
-    def _pick_up(self) -> None:
+    def pick_up(self) -> None:
+        """In the launcher, take in what workers have sent."""
         if not self.in_worker:
             for file in self._folder.glob("*.pt"):
                 self._values[file.stem] = loads(file.read_bytes())
                 file.unlink()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._pick_up()
+        self.pick_up()
         if get_spawning_popen() is None:
             return {"_values": self._values}  # an ordinary copy gets a folder of its own
         return vars(self)

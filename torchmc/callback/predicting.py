@@ -8,8 +8,8 @@ from pytorch_lightning import LightningModule
 
 from torchmc.callback.fitting import on_device
 from torchmc.callback.reading import Reader
-from torchmc.callback.table import membership
 from torchmc.callback.shadow import Shadow
+from torchmc.callback.table import membership, working_device
 from torchmc.heads import Head
 
 
@@ -18,12 +18,14 @@ def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> 
     step = module.predict_step
     # Lightning's own step would hand the whole batch, groups and all, to `forward`.
     has_own_step = step.__qualname__ != "LightningModule.predict_step"
-    head = on_device(head, module.device)
+    device = working_device(module.device)
+    head = on_device(head, device)
 
     @functools.wraps(step)
     def calibrated_step(batch: Any, *indices: int) -> Any:
         outputs = step(batch, *indices) if has_own_step else None
         logits, _, groups, _ = read(module, batch, outputs, labelled=False)
+        logits = logits.to(device)
         probs = head(logits, membership(groups, logits, read.num_groups))
         return {**outputs, "probs": probs} if isinstance(outputs, Mapping) else probs
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
+
+from torchmc.functional.inputs import as_tensor
 
 Extract = Callable[[Any, Any, Any], Any]
 
@@ -37,16 +38,16 @@ class Reader:
         self, module: LightningModule, batch: Any, outputs: Any, *, labelled: bool = True
     ) -> Batch:
         found = self._find(module, batch, outputs, labelled)
-        needed = ["logits", *["target"] * labelled, *["groups"] * bool(self.num_groups)]
-        for name in needed:
-            if found.get(name) is None:
+        needed = {"logits": True, "target": labelled, "groups": self.num_groups > 0}
+        fields = {}
+        for name in Batch._fields:
+            value = found.get(name)
+            if value is None and needed.get(name):
                 raise ValueError(f"CalibrationCallback found no {name} for this batch. {_FORMS}")
-        # Copies, because loaders and CUDA graphs reuse their buffers.
-        fields = {
-            name: torch.as_tensor(found[name]).detach().clone()
-            for name in (*needed, "weight")
-            if found.get(name) is not None
-        }
+            if value is not None and needed.get(name, True):
+                # A copy, because loaders and CUDA graphs reuse their buffers.
+                is_plain = isinstance(value, Tensor) and not value.requires_grad
+                fields[name] = (value if is_plain else as_tensor(value, name)).clone()
         return Batch(**_aligned(fields))
 
     def _find(

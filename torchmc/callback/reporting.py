@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,22 +53,20 @@ class Reporter:
                 scalars[self.tag(f"{stage}/{metric}/{name}", loader)] = value
         return scalars
 
-    def log(self, trainer: Trainer, scalars: dict[str, float], *, returned: bool) -> None:
-        """Log for loggers and monitors and, if ``returned``, for the result of the Trainer call."""
-        if returned:
-            if trainer.world_size > 1:  # the values are synced already, which Lightning can't know
-                ours = f"{re.escape(self._prefix)}(val|test)/(calibrated/)?(sm)?ece/"
-                warnings.filterwarnings("ignore", f"It is recommended to use `self.log\\(.{ours}")
-            trainer.lightning_module.log_dict(scalars, add_dataloader_idx=False)
-            return
-        # `self.log` keeps an object per key and walks them all after every later batch.
+    def log(self, trainer: Trainer, scalars: dict[str, float], loader: int = 0) -> None:
+        """Hand the scalars to monitors, loggers and the result of the Trainer's call.
+
+        Not through `self.log`, which builds a Metric for each key and walks them all after every
+        later batch: with 20 groups that costs more than the metrics themselves.
+        """
         values = torch.tensor(list(scalars.values()), dtype=torch.float32).unbind()
-        for metrics in (trainer.callback_metrics, trainer.logged_metrics):
-            metrics.update(zip(scalars, values, strict=True))
-        step = trainer.fit_loop.epoch_loop._batches_that_stepped  # the x axis of `self.log`
-        for logger in trainer.loggers:
-            logger.log_metrics({**scalars, "epoch": trainer.current_epoch}, step)
-            logger.save()
+        metrics = dict(zip(scalars, values, strict=True))
+        trainer.callback_metrics.update(metrics)
+        trainer.logged_metrics.update(metrics)
+        if results := trainer._evaluation_loop._logged_outputs:  # the loop is about to log these
+            results[min(loader, len(results) - 1)].update(metrics)
+        else:
+            trainer._logger_connector.log_metrics(metrics)
 
     def text(self, trainer: Trainer, path: str, markdown: str, loader: int = 0) -> None:
         for board in _tensorboards(trainer):

@@ -42,6 +42,11 @@ class Table(NamedTuple):
         return Rows(probs, target, self.groups, self.weight)
 
 
+def working_device(device: torch.device) -> torch.device:
+    """The model's device, except Apple's, which lacks the float64 that everything computes in."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor:
     """``(N, G)`` booleans on the device of ``logits``; G is 0 when there are no groups."""
     if groups is None:
@@ -55,7 +60,7 @@ def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor
 
 def join(parts: Sequence[Batch] | Sequence[Table], num_groups: int) -> Table:
     """Stack batches in order, on the device of their logits."""
-    device = parts[0].logits.device
+    device = working_device(parts[0].logits.device)
     logits, target, groups, weight = (
         _stacked(name, column, device)
         for name, column in zip(Table._fields, zip(*parts, strict=True), strict=True)

@@ -18,6 +18,7 @@ from torchmc.callback.handover import Handover
 from torchmc.callback.holdout import Holdout
 from torchmc.callback.reading import Extract, Reader
 from torchmc.callback.reporting import Reporter, errors_of, stage_of
+from torchmc.callback.table import working_device
 from torchmc.functional.inputs import MAX_GROUPS
 from torchmc.heads import Head
 
@@ -93,10 +94,10 @@ class Watcher(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._holdout is None:
-            self._report_validation(trainer, returned=trainer.state.fn != "fit")
+            self._report_validation(trainer)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._report_test(trainer, returned=True)
+        self._report_test(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning skips the epoch on a rank whose loader has length 0, where the others wait.
@@ -104,10 +105,10 @@ class Watcher(Callback):
             return
         if stage == "validate":
             self.on_validation_epoch_start(trainer, pl_module)
-            self._report_validation(trainer, returned=False)
+            self._report_validation(trainer)
         elif stage == "test":
             self.on_test_epoch_start(trainer, pl_module)
-            self._report_test(trainer, returned=False)
+            self._report_test(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -115,7 +116,7 @@ class Watcher(Callback):
         self._epoch = None
 
     def _start(self, trainer: Trainer, loaders: Any, kind: type[Collector], **options: Any) -> None:
-        device = trainer.strategy.root_device
+        device = working_device(trainer.strategy.root_device)
         collector = partial(kind, num_groups=len(self.group_names), device=device, **options)
         self._epoch = Epoch(self._read, loaders, collector)
 
@@ -132,14 +133,13 @@ class Watcher(Callback):
             )
         return collectors
 
-    def _report_validation(self, trainer: Trainer, *, returned: bool) -> None:
-        scalars: dict[str, float] = {}
+    def _report_validation(self, trainer: Trainer) -> None:
         for loader, collector in self._finish().items():
-            scalars |= self._reporter.scalars("val", collector.compute(), loader)
-        if scalars and not trainer.sanity_checking:
-            self._reporter.log(trainer, scalars, returned=returned)
+            if not trainer.sanity_checking:
+                scalars = self._reporter.scalars("val", collector.compute(), loader)
+                self._reporter.log(trainer, scalars, loader)
 
-    def _report_test(self, trainer: Trainer, *, returned: bool) -> None:
+    def _report_test(self, trainer: Trainer) -> None:
         for loader, collector in self._finish().items():
             audits = ranks.on_rank_zero(
                 partial(self._audit, trainer, collector, collector.gather(), loader)
@@ -148,7 +148,7 @@ class Watcher(Callback):
                 self._keep(trainer, "audits", audits)
             for kind, audit in audits.items():
                 scalars = self._reporter.scalars(stage_of("test", kind), errors_of(audit), loader)
-                self._reporter.log(trainer, scalars, returned=returned)
+                self._reporter.log(trainer, scalars, loader)
 
     def _audit(
         self, trainer: Trainer, collector: Collector, shards: list[Any], loader: int

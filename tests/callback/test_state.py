@@ -1,0 +1,120 @@
+"""Checkpoints, head files, and the tie between a head and its weights."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torchmetrics
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+import torchmc
+from tests.callback.toys import NAMES, Model, floats, loader, rows, trainer_for
+from torchmc import CalibrationCallback, PlattScaling
+
+X, Y, GROUPS = COLUMNS = rows()
+BATCHES = loader(COLUMNS)
+
+
+def fitted(head=None, *others, **options):
+    callback, model = CalibrationCallback(head, group_names=NAMES), Model()
+    trainer = trainer_for(callback, *others, **options)
+    trainer.fit(model, BATCHES, loader(rows(seed=1)))
+    return callback, trainer, model
+
+
+def test_a_head_fitted_on_the_best_weights_is_refused_on_the_last():
+    saver = ModelCheckpoint("saved", monitor="step", mode="min")  # the first epoch is the best
+    callback, trainer, model = fitted(PlattScaling(), saver, max_epochs=2)
+    trainer.save_checkpoint("last.ckpt", weights_only=True)
+    best = Path(saver.best_model_path).read_bytes()
+    head = callback.calibrate(trainer, model, BATCHES, ckpt_path="best")
+    scale = Model.load_from_checkpoint(saver.best_model_path).scale.detach()
+    assert torch.equal(head(X), PlattScaling().fit(scale * X, Y)(X))
+    assert Path(saver.best_model_path).read_bytes() == best
+    assert "test/calibrated/ece/max" in trainer.test(model, BATCHES, verbose=False)[0]
+    with pytest.raises(RuntimeError, match="other weights"):
+        trainer.test(model, BATCHES, "last.ckpt")
+    assert callback.audits == {}
+    assert "test/calibrated/ece/max" in trainer.test(model, BATCHES, "best", verbose=False)[0]
+
+
+def test_a_checkpoint_restores_the_head_and_loads_without_the_callback():
+    callback, trainer, model = fitted()
+    callback.calibrate(trainer, model, BATCHES)
+    trainer.save_checkpoint("calibrated.ckpt")
+    assert callback.state_key in torch.load("calibrated.ckpt", weights_only=True)["callbacks"]
+    assert torch.equal(Model.load_from_checkpoint("calibrated.ckpt").scale, model.scale)
+    fresh = CalibrationCallback(group_names=NAMES)
+    restored = trainer_for(fresh).test(Model(), BATCHES, "calibrated.ckpt", verbose=False)
+    assert restored == trainer.test(model, BATCHES, verbose=False)
+    assert torch.equal(fresh.head(X, GROUPS), callback.head(X, GROUPS))
+
+
+def test_resuming_trains_on_and_leaves_the_old_head_out_of_new_checkpoints():
+    callback, trainer, model = fitted(PlattScaling())
+    callback.calibrate(trainer, model, BATCHES)
+    trainer.save_checkpoint("calibrated.ckpt")
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
+    trainer = trainer_for(callback, ModelCheckpoint("saved"), max_epochs=2)
+    trainer.fit(model, BATCHES, BATCHES, ckpt_path="calibrated.ckpt")
+    assert trainer.global_step == 10
+    during_fit = floats(trainer.callback_metrics)
+    assert trainer.validate(model, BATCHES, verbose=False)[0] == pytest.approx(during_fit)
+    with pytest.raises(RuntimeError, match="other weights"):
+        trainer.test(model, BATCHES)
+    head = callback.calibrate(trainer, model, BATCHES, "best")
+    trainer.test(model, BATCHES, "best", verbose=False)
+    assert callback.head is head
+
+
+def test_a_head_file_remembers_its_weights_and_groups():
+    callback, trainer, model = fitted()
+    callback.calibrate(trainer, model, BATCHES).save("head.safetensors")
+
+    def test_with_file(model, names=NAMES):
+        reloaded = CalibrationCallback(torchmc.load("head.safetensors"), group_names=names)
+        return trainer_for(reloaded).test(model, BATCHES, verbose=False)
+
+    assert test_with_file(model) == trainer.test(model, BATCHES, verbose=False)
+    with pytest.raises(RuntimeError, match="other weights"):
+        test_with_file(Model())
+    with pytest.raises(ValueError, match="fitted on the groups"):
+        test_with_file(model, NAMES[::-1])
+
+
+def test_buffers_count_as_weights_but_a_metric_s_running_state_does_not():
+    class Tracking(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("offset", torch.zeros(2, dtype=torch.bfloat16))
+            self.seen = torchmetrics.SumMetric()
+            self.seen.persistent(True)
+
+        def validation_step(self, batch):
+            self.seen.update(1.0)
+
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Tracking()
+    trainer = trainer_for(callback)
+    callback.calibrate(trainer, model, BATCHES)
+    assert "test/calibrated/ece/max" in trainer.test(model, BATCHES, verbose=False)[0]
+    model.offset[1] = 1
+    with pytest.raises(RuntimeError, match="other weights"):
+        trainer.test(model, BATCHES)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_copy_has_the_head_and_a_life_of_its_own(duplicate):
+    callback, trainer, model = fitted(PlattScaling())
+    before = callback.calibrate(trainer, model, BATCHES)(X)
+    other = duplicate(callback)
+    assert torch.equal(other.head(X), before)
+    assert not torch.equal(other.calibrate(trainer_for(other), model, loader(rows(99)))(X), before)
+    assert torch.equal(callback.head(X), before)
+    assert other._results._folder != callback._results._folder
+
+
+def test_newer_state_is_refused():
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        CalibrationCallback(group_names=NAMES).load_state_dict({"version": 2})
