@@ -19,7 +19,7 @@ BINARY = [
     torchmc.BetaCalibration(),
     torchmc.IsotonicRegression(),
     torchmc.HistogramBinning(),
-    torchmc.HKRR(alpha=0.1),
+    torchmc.HKRR(alpha=0.2),
     torchmc.GroupSplines(),
     *(
         torchmc.HJZ(learner, rounds=3)
@@ -83,6 +83,18 @@ def test_onnx_runtime(head, tmp_path):
     assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups)
 
 
+@pytest.mark.parametrize(
+    "head",
+    [torchmc.GroupSplines(), torchmc.HKRR(1.0, discretize=False), torchmc.HJZ(rounds=2)],
+    ids=repr,
+)
+def test_onnx_runtime_without_groups(head, tmp_path):
+    logits = torch.linspace(-3, 3, 200)
+    head.fit(logits, logits.sigmoid())
+    assert to_onnx(head, tmp_path / "head.onnx") == "logits float32 (N) -> probs float32 (N)"
+    assert_same(onnx_runner(tmp_path / "head.onnx"), head, 2 * logits)
+
+
 @pytest.mark.parametrize("head", HEADS, ids=repr)
 def test_torch_export(head):
     head, logits, groups = fitted(head)
@@ -142,7 +154,7 @@ def test_a_model_with_named_inputs(tmp_path):
 def test_the_file_describes_its_groups_and_not_this_machine(tmp_path):
     table = {"job": ["a", "b"] * 20}
     groups = torchmc.Groups(["job"]).fit(table)
-    head = torchmc.HKRR(0.1).fit(np.zeros(40), [0, 1] * 20, groups(table))
+    head = torchmc.HJZ(rounds=1).fit(np.zeros(40), [0, 1] * 20, groups(table))
     head.groups = groups
     to_onnx(head, tmp_path / "head.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "head.onnx")
@@ -158,5 +170,7 @@ def test_what_cannot_be_exported_says_why(tmp_path):
         to_onnx(torchmc.PlattScaling(), tmp_path / "x.onnx")
     with pytest.raises(ValueError, match="example="):
         to_onnx(torchmc.Calibrated(nn.Identity(), torchmc.TemperatureScaling(1.0)), tmp_path / "x")
+    with pytest.raises(ValueError, match="leave groups out"):
+        to_onnx(torchmc.TemperatureScaling(1.0), tmp_path / "x", (torch.zeros(2), torch.eye(2)))
     with pytest.raises(TypeError, match="takes a head"):
         to_onnx(nn.Identity(), tmp_path / "x.onnx")

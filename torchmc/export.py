@@ -57,7 +57,7 @@ def to_onnx(
     shapes = {name: {0: "N"} for name in inputs}
     if example is None and head.multiclass:
         shapes["logits"][1] = "K"
-    keywords = list(example) if isinstance(example, dict) and module is not head else []
+    keywords = list(inputs) if isinstance(example, dict) and module is not head else []
     if head.num_groups:
         inputs["groups"] = torch.zeros(_ROWS, head.num_groups, dtype=torch.bool)
         shapes["groups"] = {0: "N"}
@@ -113,6 +113,8 @@ def _inputs(
         example = {"logits" if isinstance(module, Head) else "input": example}
     elif not isinstance(example, dict):
         example = {f"input_{index}": batch for index, batch in enumerate(example)}
+    if "groups" in example or (isinstance(module, Head) and len(example) != 1):
+        raise ValueError("leave groups out of the example; the head knows how many it reads")
     return {name: batch.detach().cpu()[[0] * _ROWS] for name, batch in example.items()}
 
 

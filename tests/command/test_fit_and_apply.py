@@ -19,7 +19,7 @@ FIT = "fit scores.csv --score score --label label -o head"
 def test_from_a_spreadsheet_to_onnx_runtime(scores, run):
     printed = run(f"{FIT} --groups job age:40")
     assert "on 1,500 rows" in printed
-    assert "multicalibrate before, leave after" in printed
+    assert "Verdict: multicalibrate before" in printed
     new = scores[:300].drop(columns="label").rename(columns=str.upper)
     new.to_excel("new.xlsx", index=False, engine="openpyxl")
     run("apply head new.xlsx -o out.xlsx")
@@ -58,9 +58,8 @@ def test_held_out_rows_judge_the_saved_head_and_do_not_shape_it(scores, run):
 def test_every_method_on_three_classes(scores, run, method):
     logits = 3 * torch.randn(300, 3, generator=torch.Generator().manual_seed(0)).double()
     label = (logits + 3 * torch.tensor(np.random.default_rng(0).gumbel(size=(300, 3)))).argmax(1)
-    pd.DataFrame(logits.numpy(), columns=["z0", "z1", "z2"]).assign(y=label.numpy()).to_parquet(
-        "t.parquet"
-    )
+    frame = pd.DataFrame(logits.numpy(), columns=["z0", "z1", "z2"])
+    frame.assign(y=label.numpy()).to_parquet("t.parquet")
     settings = {"alpha": 0.1, "discretize": False} if method == "HKRR" else {}
     options = "".join(f" --set {key}={value}" for key, value in settings.items())
     columns = "--score z0 z1 z2 --logits --label y"

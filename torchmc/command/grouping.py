@@ -103,14 +103,17 @@ def _column(table: Table, name: str, numeric: bool | None = None) -> pd.Series:
         raise TableError(table.path, "a group needs single values, not lists", column=name)
     if pa.types.is_decimal(cells.type):
         return cells.cast(pa.float64()).to_pandas()
-    text = None if pa.types.is_dictionary(cells.type) else as_text(cells)
+    if pa.types.is_dictionary(cells.type):  # Parquet's text, which is not a number in disguise
+        many = len(cells.chunk(0).dictionary) > _MANY_VALUES
+        return (cells.cast(cells.type.value_type) if many else cells).to_pandas()
+    text = as_text(cells)
     if text is not None and (holds_numbers(text) if numeric is None else numeric):
         cells, is_number = plain(table, name, text)
         # Amounts are quicker as floats, which would round a long key.
         many = pc.count_distinct(text).as_py() > _MANY_VALUES and holds_numbers(text)
         if many and not pc.any(pc.match_substring_regex(cells, r"^-?\d{16}")).as_py():
             cells = pc.if_else(is_number, cells, None).cast(pa.float64())
-    return cells.to_pandas(strings_to_categorical=True)
+    return cells.to_pandas()
 
 
 @contextmanager

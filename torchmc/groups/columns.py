@@ -77,7 +77,7 @@ class Column:
             self.data = np.asarray(cells)
         elif hasattr(cells, "factorize"):  # pandas, which needs no Python object for each row
             codes, distinct = cells.factorize(use_na_sentinel=False)
-            self.data, self.values = codes.astype(np.int32), distinct.to_numpy()
+            self.data, self.values = codes.astype(np.int32), distinct.array
         else:
             cells = cells.to_pylist() if hasattr(cells, "to_pylist") else list(cells)
             index = {value: code for code, value in enumerate(dict.fromkeys(cells))}

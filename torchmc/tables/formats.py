@@ -18,7 +18,7 @@ _COMPRESSED = (".gz", ".bz2", ".zst")
 _READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonlines"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls"), "workbook"),
 }
 
 

@@ -8,6 +8,8 @@ from torchmc.groups.columns import NO_NUMBER
 from torchmc.tables.table import Table
 
 _GAPS = r" '’\x{a0}\x{202f}"  # noqa: RUF001
+# As programs write numbers, which needs no respelling. 1.234 and 50e-2 do not qualify.
+_PLAIN = r"^-?((0|[1-9]\d{3,})(\.\d+)?|[1-9]\d*(\.(\d\d?|\d{4,}))?)$"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -44,6 +46,9 @@ def holds_numbers(text: pa.ChunkedArray, *, but: tuple[str, ...] = NO_NUMBER) ->
 
 def plain(table: Table, name: str, text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Respell the numbers in ``text`` as Python does, and say which cells are numbers."""
+    is_number = _matches(text, _PLAIN)
+    if is_number.sum() + text.null_count == len(text):
+        return text, is_number
     point, comma = _fits(text, "."), _fits(text, ",")
     is_number, decimal_comma = point | comma, comma & ~point
     doubtful = point & comma & _matches(text, "[.,]")

@@ -11,7 +11,7 @@ from bs4.dammit import UnicodeDammit
 
 from torchmc.tables.table import TableError
 
-_ENCODINGS = ("utf-8", "windows-1252", "utf-16le", "utf-16be")
+_ENCODINGS = ["utf-8", "windows-1252", "utf-16le", "utf-16be"]
 # It would log the failure that is raised below.
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
@@ -29,8 +29,8 @@ class TextFile:
         garbled = decoded.contains_replacement_characters or "\0" in (decoded.unicode_markup or "")
         if garbled or self.encoding not in _ENCODINGS:
             raise TableError(path, "this is not text in UTF-8, Windows-1252 or marked UTF-16")
-        self._mark = stored[: len(stored) - len(decoded.markup)]
-        self._body = decoded.markup
+        self._body = decoded.detector.markup
+        self._mark = stored[: len(stored) - len(self._body)]
 
     def lines(self) -> io.TextIOWrapper:
         """The lines, each with its own line ending."""

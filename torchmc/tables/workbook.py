@@ -1,4 +1,4 @@
-"""Spreadsheets: xlsx is read and extended, xls and ods are only read."""
+"""Spreadsheets: xlsx is read and extended, xls is only read."""
 
 import posixpath
 from collections.abc import Sequence
