@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import numpy as np
@@ -45,6 +46,17 @@ def test_the_page_has_the_verdict_and_every_group_worst_first(tmp_path):
 
     band, dot = (float(part["style"][6:-1]) for part in page.select("tbody tr")[1].select("i, b"))
     assert dot / band == pytest.approx(float(audit.smece[0] / audit.noise_ceiling[0]), rel=0.02)
+
+
+def test_a_group_that_the_verdict_names_leads_even_if_it_is_not_flagged(tmp_path):
+    audit = audited()
+    assert audit.flagged[0]
+    named = dataclasses.replace(
+        audit,
+        culprits=[audit.culprits[0]._replace(name=audit.names[2])],
+        flagged=audit.flagged.index_fill(0, audit.count.new_tensor(2), False),
+    )
+    assert page_of(named, tmp_path).select("tbody th")[1].text == audit.names[2]
 
 
 def test_a_diagram_traces_the_audit_s_curve(tmp_path):

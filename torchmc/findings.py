@@ -1,6 +1,5 @@
 """An audit as plain rows, which the plots, the page and the TensorBoard table all show."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,12 +24,6 @@ class Finding(NamedTuple):
     p_value: float
     flagged: bool
 
-    @property
-    def concern(self) -> tuple[bool, float]:
-        """Sorts flagged groups last and, among equals, by the error that noise can't explain."""
-        noise = 0.0 if math.isnan(self.noise_ceiling) else self.noise_ceiling
-        return self.flagged, -math.inf if math.isnan(self.smece) else self.smece - noise
-
 
 def findings(audit: "Audit") -> list[Finding]:
     """G + 1 findings, with the whole population last."""
@@ -41,14 +34,18 @@ def findings(audit: "Audit") -> list[Finding]:
 
 
 def worst_groups(audits: Sequence["Audit"], limit: int | None = None) -> list[int]:
-    """Indices of the groups that have rows, by their concern in any of the audits, worst first."""
-    by_group = list(zip(*(findings(audit)[:-1] for audit in audits), strict=True))
-    concern = {
-        index: max(finding.concern for finding in group)
-        for index, group in enumerate(by_group)
-        if not all(math.isnan(finding.smece) for finding in group)
-    }
-    return sorted(concern, key=concern.__getitem__, reverse=True)[:limit]
+    """Indices of the groups that have rows, worst first in any of the audits.
+
+    Those that a verdict names lead, then the flagged ones, each by their error beyond noise.
+    """
+    concerns: dict[int, list[tuple[bool, bool, float]]] = {}
+    for audit in audits:
+        named = {culprit.name for culprit in audit.culprits}
+        for index, group in enumerate(findings(audit)[:-1]):
+            if group.rows:
+                concern = (group.name in named, group.flagged, group.smece - group.noise_ceiling)
+                concerns.setdefault(index, []).append(concern)
+    return sorted(concerns, key=lambda index: max(concerns[index]), reverse=True)[:limit]
 
 
 def axis_labels(audit: "Audit") -> tuple[str, str]:

@@ -183,7 +183,7 @@ class Linear(Model):
     ids=["bf16-true", "16-true", "bf16-mixed", "16-mixed", "float16 autocast", "64", "determinism"],
 )
 def test_logits_are_those_of_the_step_and_the_rest_is_full_precision(options, dtype):
-    callback, model = CalibrationCallback(group_names=NAMES), Linear()
+    callback, model = CalibrationCallback(group_names=NAMES, predict=True), Linear()
     trainer = trainer_for(callback, **options())
     trainer.fit(model, loader(COLUMNS), loader(COLUMNS))
     during_fit = float(trainer.callback_metrics["val/smece/max"])
@@ -194,6 +194,7 @@ def test_logits_are_those_of_the_step_and_the_rest_is_full_precision(options, dt
     logits = logits.to(torch.promote_types(dtype, torch.float32))
     direct = torchmc.GroupSplines().fit(logits, Y, GROUPS)(logits, GROUPS)
     torch.testing.assert_close(head(logits, GROUPS), direct)
+    torch.testing.assert_close(torch.cat(trainer.predict(model, loader(COLUMNS))), direct)
     expected = expected_scalars("test", logits.sigmoid(), Y, GROUPS)
     assert during_fit == pytest.approx(expected["test/smece/max"], abs=1e-5)
     expected |= expected_scalars("test/calibrated", direct, Y, GROUPS)

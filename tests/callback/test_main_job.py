@@ -9,6 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 import torchmc
@@ -188,3 +189,21 @@ def test_awkward_names_get_distinct_tags():
         parts = [tag.removeprefix(start) for tag in tags[kind] if tag.startswith(start)]
         assert sorted(map(unquote, parts)) == sorted(names)
         assert not any("/" in part for part in parts)
+
+
+def test_lightning_cli_builds_it_from_yaml(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train"])
+    Path("config.yaml").write_text("""
+trainer:
+  callbacks:
+    class_path: torchmc.CalibrationCallback
+    init_args:
+      group_names: [women, over 60, rural]
+      head:
+        - class_path: torchmc.PlattScaling
+        - {class_path: torchmc.HKRR, init_args: {alpha: 0.1}}
+""")
+    cli = LightningCLI(LoggingModel, Splits, args=["--config", "config.yaml"], run=False)
+    callback = cli.trainer.callbacks[0]
+    callback.calibrate(cli.trainer, cli.model, cli.datamodule)
+    assert list(callback.selection["head"]) == ["PlattScaling()", "HKRR(alpha=0.1)"]

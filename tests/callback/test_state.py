@@ -115,6 +115,17 @@ def test_a_copy_has_the_head_and_a_life_of_its_own(duplicate):
     assert other._results._folder != callback._results._folder
 
 
+def test_a_version_1_checkpoint_still_opens():
+    """Never write this file again: it pins the state, its key and the weights' fingerprint.
+
+    It is a `Model` of scale 1.5, calibrated on rates of 1/4 at x = -1 and 3/4 at x = 1.
+    """
+    callback = CalibrationCallback(torchmc.IsotonicRegression(), group_names=NAMES)
+    path = Path(__file__).with_name("state_v1.ckpt")
+    assert "test/calibrated/ece/max" in trainer_for(callback).test(Model(), BATCHES, path)[0]
+    assert callback.head(torch.tensor([-1.5, 0, 1.5])).tolist() == pytest.approx([0.25, 0.5, 0.75])
+
+
 def test_newer_state_is_refused():
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         CalibrationCallback(group_names=NAMES).load_state_dict({"version": 2})

@@ -48,7 +48,7 @@ class Holdout:
 
     def check_complete(self, trainer: Trainer) -> None:
         """Refuse, on every rank, to let ``limit_val_batches`` leave calibration rows out."""
-        if self.selecting or trainer.fast_dev_run:
+        if self.selecting or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         lengths = [sized_len(loader) for loader in flattened(trainer.val_dataloaders)]
         cut = trainer.limit_val_batches == 0 or any(
