@@ -45,7 +45,9 @@ def test_weights_and_no_groups():
     weight = torch.arange(2000) % 3
     result = mc.sweep([mc.PlattScaling()], *[(logits, target, None, weight)] * 2)
     probs = mc.PlattScaling().fit(logits, target, weight=weight)(logits.double())
-    torch.testing.assert_close(result.scores["max_smece"][0], smooth_ece(probs, target, weight=weight))
+    torch.testing.assert_close(
+        result.scores["max_smece"][0], smooth_ece(probs, target, weight=weight)
+    )
 
 
 def test_multiclass_heads_are_scored_on_top_label_confidence():

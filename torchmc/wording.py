@@ -93,13 +93,15 @@ def report(audit: "Audit") -> str:
         "p_value": "p-value",
     }
     table = [["group", "rows", *headings.values(), ""]]
+    culprits = {culprit.name for culprit in audit.culprits}
     for record in audit.records():
         figures = ("-" if math.isnan(record[key]) else f"{record[key]:.3f}" for key in headings)
         name = record["group"] if record["group"].isprintable() else repr(record["group"])
-        table.append([name, f"{record['count']:,}", *figures, "off" if record["flagged"] else ""])
+        mark = "off once recalibrated" if record["group"] in culprits else ""
+        table.append([name, f"{record['count']:,}", *figures, "off" if record["flagged"] else mark])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in table
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), mark]).rstrip()
+        for name, *cells, mark in table
     ]
     return "\n".join([*lines, "", textwrap.fill(summary(audit), 100, break_on_hyphens=False)])

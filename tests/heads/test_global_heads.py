@@ -38,7 +38,9 @@ def test_a_fixed_temperature_needs_no_fit_and_ignores_one():
 def test_hard_scores_are_mapped_to_their_accuracy(head):
     logits = torch.tensor([-math.inf, math.inf]).repeat_interleave(1000)
     target = (torch.arange(2000) % 5 > 0) == (logits > 0)
-    assert head.fit(logits, target)(logits[999:1001]).tolist() == pytest.approx([0.2, 0.8], abs=1e-3)
+    assert head.fit(logits, target)(logits[999:1001]).tolist() == pytest.approx(
+        [0.2, 0.8], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("soft", [False, True])

@@ -25,7 +25,7 @@ class Belief(NamedTuple):
 
 def _log_normal(gap: Tensor, deviation: float) -> Tensor:
     # A thin, wide component lets one group, or one kind, stand far from the rest.
-    mixture = (-0.5 * (gap / deviation) ** 2).exp() + 0.003 * (-0.5 * (gap / 3) ** 2).exp()
+    mixture = (-0.5 * (gap / deviation) ** 2).exp() + 0.001 * (-0.5 * (gap / 3) ** 2).exp()
     return mixture / mixture.sum(-1, keepdim=True)
 
 
@@ -38,24 +38,21 @@ class Shrinkage:
 
     Args:
         kind: ``(B,)`` the kind of each basis function.
-        scale: ``(T, B)`` each coefficient's spread relative to its kind's.
+        scale: ``(B,)`` each basis function's spread relative to its kind's.
         noise: ``(T,)`` how much noisier each term's rows are than the likelihood assumes.
-        votes: ``(T,)`` whether a term's evidence informs the others.
     """
 
-    def __init__(
-        self, belief: Belief, kind: Tensor, scale: Tensor, noise: Tensor, votes: Tensor
-    ) -> None:
-        grid = torch.linspace(math.log(0.003), math.log(20), 30, dtype=scale.dtype).to(scale.device)
+    def __init__(self, belief: Belief, kind: Tensor, scale: Tensor, noise: Tensor) -> None:
+        grid = torch.linspace(math.log(0.003), math.log(20), 30, out=scale.new_empty(30))
         gap = grid - grid[:, None]
         spreads = scale.new_tensor(belief.spreads)
         self.top = _log_normal(grid - spreads[0].log(), belief.overall)
         shifts = (spreads / spreads[0]).log()[:, None, None]
         self.kind_given_top = _log_normal(gap - shifts, belief.between_kinds)
         self.group_given_kind = _log_normal(gap, belief.between_groups)
-        self.kind, self.noise, self.votes = kind, noise[:, None], votes[:, None, None]
+        self.kind, self.noise = kind, noise[:, None]
         self.of_kind = (kind == torch.arange(KINDS, device=kind.device)[:, None]).to(scale.dtype)
-        self.candidates = (scale[..., None] * grid.exp()).square()
+        self.candidates = (scale[:, None] * grid.exp()).square()
         self.variance = (scale * spreads[kind]).square() / self.noise
 
     def _posterior(self, hessian: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,7 +71,8 @@ class Shrinkage:
         inflation = 1 + self.candidates * information
         reach = self.candidates / inflation
         group = _normalised(self.of_kind @ (pull.square() * reach - inflation.log()) * 0.5)
-        group = torch.where(self.votes, group, 1)
+        if group.shape[0] > 1:  # everyone's curve is already fitted, so says nothing of groups
+            group[-1] = 1
 
         up_from_group = group @ self.group_given_kind.T
         kind = _normalised(up_from_group.log().sum(0))

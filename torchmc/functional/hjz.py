@@ -26,7 +26,7 @@ class Moves(NamedTuple):
     """Round t adds ``move[t]`` to the rows of ``group[t]`` whose state lies in ``span[t]``.
 
     The state is the logit, unless ``bounds`` is (0, 1): then it is the probability. An optimistic
-    learner has ``recall[t]`` = (step, direction) and takes back step times the row's last direction.
+    learner has ``recall[t]`` = (step, direction), and takes back step times a row's last direction.
     """
 
     group: Tensor

@@ -36,11 +36,13 @@ class Rows(NamedTuple):
 
     def take(self, index: Tensor | slice) -> "Rows":
         score, target, groups, weight = self
-        if isinstance(index, slice):
-            groups = groups[index]
-        else:
-            groups = groups.index_select(0, index)  # far quicker than indexing, for narrow rows
-        return Rows(score[index], target[index], groups, None if weight is None else weight[index])
+
+        def taken(column: Tensor) -> Tensor:  # index_select is several times quicker than indexing
+            return column[index] if isinstance(index, slice) else column.index_select(0, index)
+
+        return Rows(
+            taken(score), taken(target), taken(groups), weight if weight is None else taken(weight)
+        )
 
     def in_float64(self) -> "Rows":
         weight = None if self.weight is None else self.weight.double()

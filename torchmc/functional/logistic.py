@@ -40,14 +40,16 @@ def minimise(objective: Callable[[Tensor], Quadratic], point: Tensor) -> Tensor:
     return point
 
 
-def fit_logistic(features: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+def fit_logistic(
+    features: Tensor, target: Tensor, weight: Tensor, offset: Tensor | None = None
+) -> Tensor:
     """``(P,)`` coefficients of least weighted log loss for ``(P, N)`` float64 features."""
     scale = features.abs().amax(1).clamp(min=1e-100)
     features, weight = features / scale[:, None], weight / weight.sum()
 
     def block_sums(coefficients: Tensor, block: slice) -> Quadratic:
         x, y, w = features[:, block], target[block], weight[block]
-        logits = coefficients @ x
+        logits = coefficients @ x if offset is None else coefficients @ x + offset[block]
         probs = logits.sigmoid()
         return log_loss(logits, y) @ w, x @ ((probs - y) * w), (x * (probs * (1 - probs) * w)) @ x.T
 

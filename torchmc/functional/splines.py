@@ -7,37 +7,28 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmc.functional.cells import group_sums, row_blocks
-from torchmc.functional.curves import Terms, along, fit_curves, place_knots
+from torchmc.functional.curves import fit_curves
 from torchmc.functional.evidence import Belief
 from torchmc.functional.inputs import Rows, with_everyone
-from torchmc.functional.isotonic import interpolate, monotone_blocks
+from torchmc.functional.isotonic import interpolate
+from torchmc.functional.knots import Mesh, along, equal_cells, place_knots
+from torchmc.functional.logistic import fit_logistic
 
-T = dict(
-    g_spread=(0.1, 0.1, 0.05),
-    g_overall=1.5,
-    g_kinds=0.7,
-    g_knots=12,
-    spread=(0.1, 0.05, 0.04),
-    overall=1.0,
-    kinds=0.5,
-    groups=0.5,
-    size=0.25,
-    knots=6,
-    boost=1.0,
-    rounds=3,
-    later=0.2,
-    pair_z=4.0,
-)
-_STRAIGHT, _TAIL = 10.0, 6.0
+_GLOBAL_BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
+_GROUP_BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
+_STRAIGHT, _FARTHEST = 10.0, 3000.0
 _LEAST_SLOPE = 1e-3
-_JOINT_TERMS = 96
+_POOLS = 2048
+_JOINT_GROUPS = 64
+_MOST_PAIRS = 32
+_PAIR_SURPRISE = 4.0  # in standard errors
 
 
-class Rounds(NamedTuple):
-    """Round r adds, for each of a row's terms, a broken line of the logit that it starts from.
+class Corrections(NamedTuple):
+    """For each of a row's terms, a broken line of its globally calibrated logit is added.
 
     Term t is the rows in both groups ``pairs[t]``; column G of the groups is everyone. ``curves``
-    is ``(R, T, K)``: the value at the first of ``(R, K)`` ``knots``, then the rise to each next.
+    is ``(T, K)``: the value at the first of the ``(K,)`` ``knots``, then the rise to each next.
     """
 
     pairs: Tensor
@@ -46,17 +37,17 @@ class Rounds(NamedTuple):
 
 
 def squash(logits: Tensor) -> Tensor:
-    """Strictly increasing: the identity within +-10, and within +-16 for infinite logits."""
+    """The identity within +-10, then logarithmic up to +-18 for infinite logits."""
     straight = logits.clamp(-_STRAIGHT, _STRAIGHT)
-    beyond = logits.clamp(-1e6, 1e6) - straight
-    return straight + beyond / (1 + beyond.abs() / _TAIL)
+    beyond = (logits - straight).clamp(-_FARTHEST, _FARTHEST)
+    return straight + beyond.sign() * (1 + beyond.abs()).log()
 
 
 def _as_observations(rows: Rows) -> Tensor:
     """Weights that sum to the effective number of rows."""
     weight = rows.weight_or_ones()
     weight = weight / weight.max()
-    return weight * (weight.sum() / weight.square().sum())
+    return weight * (weight.sum() / (weight @ weight))
 
 
 def _label_noise(probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:
@@ -65,38 +56,54 @@ def _label_noise(probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:
     return (observed / (observed + weight @ (target * (1 - target)))).clamp(min=0.01)
 
 
+def _knot_count(weight: Tensor, typical: int, growth: float, most: int) -> int:
+    """``typical`` knots at 5,000 rows, growing as this power of the rows."""
+    return min(max(round(typical * (weight.sum().item() / 5000) ** growth), 4), most)
+
+
+def _made_rising(values: Tensor, covariance: Tensor, least_rise: Tensor) -> Tensor:
+    """Hold the worst dip at its least rise until none is left, moving the least certain knots."""
+    covariance = covariance + torch.full_like(values, 1e-8).diag()
+    for _ in range(least_rise.shape[0]):
+        shortfall, k = (least_rise - values.diff()).max(0)
+        if shortfall < 1e-9:
+            break
+        response = covariance[k + 1] - covariance[k]
+        variance = (response[k + 1] - response[k]).clamp(min=1e-9)
+        values = values + response * (shortfall / variance)
+        covariance = covariance - response.outer(response) / variance
+    return values[0] + pad(values.diff().maximum(least_rise).cumsum(0), (1, 0))
+
+
 def fit_global_curve(rows: Rows) -> tuple[Tensor, Tensor]:
     """Knots and strictly rising values of the calibrated logit against the squashed one."""
     position, weight = squash(rows.score), _as_observations(rows)
     noise = _label_noise(position.sigmoid(), rows.target, weight)[None]
     # Rows this close in score are pooled, which makes the fit's cost independent of N.
-    low, high = position.aminmax()
-    cell = ((position - low) * (2047.5 / (high - low).clamp(min=1e-6))).long()
+    cell, _ = equal_cells(position, _POOLS)
     mass, *sums = (
-        weight.new_zeros(2048).scatter_add_(0, cell, values)
+        weight.new_zeros(_POOLS).scatter_add_(0, cell, values)
         for values in (weight, weight * position, weight * rows.target)
     )
     position, target = (total[mass > 0] / mass[mass > 0] for total in sums)
-    weight = mass[mass > 0]
+    weight, ones = mass[mass > 0], torch.ones_like(position)
 
-    count = round(T["g_knots"] * (weight.sum().item() / 5000) ** 0.2)
-    mesh = place_knots(position, weight, min(max(count, 6), 40))
-    one = torch.ones_like(noise)
-    everyone = Terms(torch.ones_like(position, dtype=torch.bool)[:, None], one, noise, one)
+    knots, _ = mesh = place_knots(position, weight, _knot_count(weight, 12, 0.2, most=40))
     base_rate = ((weight @ target + 0.5) / (weight.sum() + 1)).logit()
-    belief = Belief(T["g_spread"], T["g_overall"], T["g_kinds"], 0.1)
-    curve, _ = fit_curves(
-        everyone, position, mesh, position, target, weight, belief, (base_rate - mesh.knots)[None]
+    pooled = Rows(position, target, ones.bool()[:, None], weight)
+    curve = fit_curves(pooled, position, mesh, _GLOBAL_BELIEF, noise, (base_rate - knots)[None])
+    free = knots + curve.values[0]
+    values = _made_rising(free, curve.covariance, _LEAST_SLOPE * knots.diff())
+    # Flattening a dip must not move the mean probability.
+    probs, offset = (
+        interpolate(position, knots, free).sigmoid(),
+        interpolate(position, knots, values),
     )
+    values = values + fit_logistic(ones[None], probs, weight, offset)
 
-    knots = mesh.knots
-    floor = _LEAST_SLOPE * (knots - mesh.mass @ knots)
-    steps = torch.arange(1, knots.shape[0] + 1, device=knots.device)
-    bounds, levels = monotone_blocks(knots + curve[0] - floor, mesh.mass + 1e-6, steps)
-    values = levels.repeat_interleave(bounds.diff()) + floor
     # Past the calibration scores, carry on at the mean slope, and no faster than the model does.
     slope = ((values[-1] - values[0]) / (knots[-1] - knots[0])).clamp(max=1)
-    ends = knots.new_tensor([-1, 1]) * (_STRAIGHT + _TAIL + 1)
+    ends = squash(knots.new_tensor([-torch.inf, torch.inf])) * 1.01
     beyond = values[[0, -1]] + slope * (ends - knots[[0, -1]])
     return torch.cat([ends[:1], knots, ends[1:]]), torch.cat([beyond[:1], values, beyond[1:]])
 
@@ -106,79 +113,80 @@ def global_logits(logits: Tensor, knots: Tensor, values: Tensor) -> Tensor:
 
 
 def _members(groups: Tensor, pairs: Tensor) -> Tensor:
-    columns = groups.T.contiguous()
+    """``(N, T)`` membership of the terms, from that of the groups."""
+    columns = with_everyone(groups).T.contiguous()
     return (columns.index_select(0, pairs[:, 0]) & columns.index_select(0, pairs[:, 1])).T
 
 
-def _interacting_pairs(groups: Tensor, share: Tensor, residual: Tensor, variance: Tensor) -> Tensor:
+def _correction(position: Tensor, member: Tensor, knots: Tensor, curves: Tensor) -> Tensor:
+    own = member.to(curves.dtype) @ curves
+    return own[:, 0] + (own[:, 1:] * along(position, knots)).sum(1)
+
+
+def corrected_logits(logits: Tensor, groups: Tensor, corrections: Corrections) -> Tensor:
+    pairs, knots, curves = corrections
+    return logits + _correction(logits, _members(groups, pairs), knots, curves)
+
+
+def _fit_terms(
+    rows: Rows, position: Tensor, mesh: Mesh, pairs: Tensor, start: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Values at the knots for terms that end with everyone, and the logits that they lead to."""
+    weight = rows.weight_or_ones()
+    member = _members(rows.groups, pairs).contiguous()
+    mass, squares = group_sums(member, weight, weight.square()).clamp(min=1e-12)
+    noise = _label_noise(rows.score.sigmoid(), rows.target, weight) * squares / mass
+    values, _ = fit_curves(
+        rows._replace(groups=member), position, mesh, _GROUP_BELIEF, noise, start
+    )
+    curves = pad(values, (1, 0)).diff()
+    blocks = row_blocks(*member.shape, member.device)
+    moves = [_correction(position[block], member[block], mesh.knots, curves) for block in blocks]
+    return values, rows.score + torch.cat(moves)
+
+
+def _interacting_pairs(rows: Rows, share: Tensor) -> Tensor:
     """``(P, 2)`` pairs of groups whose shared rows are off by more than chance would allow."""
-    sums = residual.new_zeros(2, groups.shape[1], groups.shape[1])
-    for block in row_blocks(groups.shape[0], 2 * groups.shape[1], groups.device):
-        centred = groups[block].view(torch.uint8).to(share.dtype).sub_(share)
+    probs, weight, count = rows.score.sigmoid(), rows.weight_or_ones(), rows.groups.shape[1]
+    residual = (rows.target - probs) * weight
+    variance = _label_noise(probs, rows.target, weight) * probs * (1 - probs) * weight.square()
+    sums = residual.new_zeros(2, count, count)
+    for block in row_blocks(probs.shape[0], 2 * count, probs.device):
+        centred = rows.groups[block].view(torch.uint8).to(share.dtype).sub_(share)
         sums[0].addmm_(centred.T, centred * residual[block, None])
         sums[1].addmm_(centred.square_().T, centred * variance[block, None])
     surprise = (sums[0].abs() / (sums[1] + 0.25).sqrt()).triu(1).flatten()
-    strongest = surprise.topk(min(surprise.shape[0], _JOINT_TERMS // 2))
-    found = strongest.indices[strongest.values > T["pair_z"]].sort().values
-    return torch.stack([found // groups.shape[1], found % groups.shape[1]], 1)
+    strongest = surprise.round(decimals=6).sort(descending=True, stable=True)
+    found = strongest.indices[strongest.values > _PAIR_SURPRISE][:_MOST_PAIRS]
+    return torch.stack([found // count, found % count], 1)
 
 
-def fit_rounds(rows: Rows, logits: Tensor) -> tuple[Rounds, Tensor]:
-    """Corrections to the globally calibrated ``logits``, for groups and for pairs of them."""
-    weight, target, groups = _as_observations(rows), rows.target, with_everyone(rows.groups)
-    total, everyone = weight.sum(), rows.groups.shape[1]
-    share = group_sums(rows.groups, weight)[0] / total
+def fit_corrections(rows: Rows) -> tuple[Corrections, Tensor]:
+    """Corrections to globally calibrated logits, and the ``(N,)`` logits that result."""
+    position, weight = rows.score, _as_observations(rows)
+    rows = rows._replace(weight=weight)
+    mesh = place_knots(position, weight, _knot_count(weight, 6, 0.15, most=14))
+    share = group_sums(rows.groups, weight)[0] / weight.sum()
     usable = ((share > 0) & (share < 1 - 1e-9)).nonzero()[:, 0]
     # With many groups, the largest are fitted together first and the rest on what they leave.
     usable = usable[(share[usable] * 1e9).round().argsort(descending=True, stable=True)]
-    pairs = usable[:, None].repeat(1, 2)
-    whole = pairs.new_full((1, 2), everyone)
-    count = min(max(round(T["knots"] * (total.item() / 5000) ** 0.15), 4), 14)
+    batches = usable.tensor_split(-(-len(usable) // _JOINT_GROUPS)) if len(usable) else ()
 
-    # A model that is off for everyone is more likely to be off for groups too.
-    distortion = weight @ (logits.sigmoid() - rows.score.sigmoid()).abs() / total
-    suspicion = (1 + distortion.item() / 0.03) ** T["boost"] if T["boost"] else 1
-    suspicion = min(suspicion, T.get("cap", 3))
-    fitted: list[tuple[Tensor, Tensor]] = []
-    for index in range(T["rounds"] if usable.numel() else 0):
-        position, mesh = logits, place_knots(logits, weight, count)
-        spreads = tuple(s * (T["later"] if index else suspicion) for s in T["spread"])
-        belief = Belief(spreads, T["overall"], T["kinds"], T["groups"])
-        noise = _label_noise(logits.sigmoid(), target, weight)
-        curves = logits.new_zeros(1 + pairs.shape[0], count)
-        slots = torch.arange(1, curves.shape[0], device=curves.device)
-        for slot in slots.tensor_split(-(-pairs.shape[0] // _JOINT_TERMS)):
-            member = _members(groups, torch.cat([pairs[slot - 1], whole])).contiguous()
-            mass, squares = group_sums(member, weight, weight.square()).clamp(min=1e-12)
-            size = (mass / total).clamp(0.005, 0.5) / 0.1
-            terms = Terms(member, mass / total, noise * squares / mass, size ** -T["size"])
-            values, logits = fit_curves(terms, position, mesh, logits, target, weight, belief)
-            curves[pad(slot, (0, 1))] += values
-        fitted.append((mesh.knots, pad(curves, (1, 0)).diff()))
-
-        probs, main = logits.sigmoid(), usable[:_JOINT_TERMS]
-        variance = noise * probs * (1 - probs) * weight.square()
-        residual = (target - probs) * weight
-        found = main[_interacting_pairs(groups[:, main], share[main], residual, variance)]
-        found = found[~(found[:, None] == pairs).all(2).any(1)]
-        moved = weight @ (probs - position.sigmoid()).square() / total
-        if index + 1 == T["rounds"] or not (found.numel() or moved * total > T.get("again", 100)):
-            break
-        pairs = torch.cat([pairs, found])
-
-    size = 1 + pairs.shape[0]
-    knots, curves = logits.new_zeros(len(fitted), count), logits.new_zeros(len(fitted), size, count)
-    for index, (round_knots, round_curves) in enumerate(fitted):
-        knots[index], curves[index, : round_curves.shape[0]] = round_knots, round_curves
-    return Rounds(torch.cat([whole, pairs]), knots, curves), logits
-
-
-def apply_rounds(logits: Tensor, groups: Tensor, rounds: Rounds) -> Tensor:
-    """The corrected ``(N,)`` logits."""
-    if rounds.knots.shape[0] == 0:
-        return logits
-    member = _members(with_everyone(groups), rounds.pairs).to(logits.dtype)
-    for knots, curves in zip(rounds.knots.unbind(), rounds.curves.unbind(), strict=True):
-        own = member @ curves
-        logits = logits + own[:, 0] + (own[:, 1:] * along(logits, knots)).sum(1)
-    return logits
+    terms, curves = [usable.new_full((1, 2), len(share))], [torch.zeros_like(mesh.knots)[None]]
+    for number, batch in enumerate(batches):
+        own = rows._replace(groups=rows.groups[:, batch])
+        pairs = torch.arange(len(batch) + 1, device=batch.device)[:, None].repeat(1, 2)
+        start = position.new_zeros(len(pairs), len(mesh.knots))
+        values, logits = _fit_terms(own, position, mesh, pairs, start)
+        found = (
+            pairs[:0] if number else _interacting_pairs(own._replace(score=logits), share[batch])
+        )
+        if len(found):
+            pairs, start = torch.cat([found, pairs]), pad(values, (0, 0, len(found), 0))
+            values, logits = _fit_terms(own, position, mesh, pairs, start)
+        rows = rows._replace(score=logits)
+        terms.append(batch[pairs[:-1]])
+        curves[0] = curves[0] + values[-1]
+        curves.append(values[:-1])
+    rises = pad(torch.cat(curves), (1, 0)).diff()
+    return Corrections(torch.cat(terms), mesh.knots, rises), rows.score

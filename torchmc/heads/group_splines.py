@@ -11,10 +11,10 @@ from torch import Tensor
 from torchmc.functional.cells import group_cell_sums
 from torchmc.functional.inputs import Rows, name_groups
 from torchmc.functional.splines import (
-    Rounds,
-    apply_rounds,
+    Corrections,
+    corrected_logits,
+    fit_corrections,
     fit_global_curve,
-    fit_rounds,
     global_logits,
 )
 from torchmc.heads.base import Head, Tables
@@ -80,7 +80,7 @@ class GroupSplines(Head):
     """
 
     uses_groups = True
-    table_names = ("global_knots", "global_values", *Rounds._fields, "moved_rows", "moved_by")
+    table_names = ("global_knots", "global_values", *Corrections._fields, "moved_rows", "moved_by")
     global_knots: Tensor
     global_values: Tensor
     moved_rows: Tensor
@@ -103,7 +103,7 @@ class GroupSplines(Head):
     def _solve(self, rows: Rows) -> Tables:
         knots, values = fit_global_curve(rows)
         logits = global_logits(rows.score, knots, values)
-        rounds, corrected = fit_rounds(rows, logits)
+        corrections, corrected = fit_corrections(rows._replace(score=logits))
         before, weight = logits.sigmoid(), rows.weight_or_ones()
         nearest = (before * (_EXPLAINED_SCORES - 1)).round().long()[None]
         counts, mass, change = (
@@ -113,12 +113,12 @@ class GroupSplines(Head):
         return {
             "global_knots": knots,
             "global_values": values,
-            **rounds._asdict(),
+            **corrections._asdict(),
             "moved_rows": counts.long(),
             "moved_by": torch.where(counts > 0, change / mass, 0),
         }
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         logits = global_logits(logits, self.global_knots, self.global_values)
-        rounds = Rounds(*[getattr(self, name) for name in Rounds._fields])
-        return apply_rounds(logits, groups, rounds).sigmoid()
+        corrections = Corrections(*[getattr(self, name) for name in Corrections._fields])
+        return corrected_logits(logits, groups, corrections).sigmoid()

@@ -1,0 +1,56 @@
+"""The peers, called as their documentation asks."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+
+def as_frame(groups: Tensor) -> pd.DataFrame:
+    return pd.DataFrame(groups.numpy().astype(np.int8)).add_prefix("group")
+
+
+def fit_mcgrad(
+    probs: Tensor, target: Tensor, features: pd.DataFrame, categorical: bool = True
+) -> Callable[[Tensor, pd.DataFrame], np.ndarray]:
+    """MCGrad with its defaults; returns the function that applies it."""
+    from mcgrad.methods import MCGrad
+
+    logging.getLogger("mcgrad").setLevel(logging.ERROR)
+    kind = "categorical" if categorical else "numerical"
+    columns = {f"{kind}_feature_column_names": list(features)}
+    frame = features.assign(score=probs.double().numpy(), label=target.numpy().astype(int))
+    model = MCGrad().fit(frame, "score", "label", **columns)
+    return lambda probs, features: model.predict(
+        features.assign(score=probs.double().numpy()), "score", **columns
+    )
+
+
+def fit_multicalibration(
+    algorithm: str, probs: Tensor, target: Tensor, groups: Tensor
+) -> Callable[[], object]:
+    """A call that fits the paper's own package, with its arguments prepared."""
+    from multicalibration import MulticalibrationPredictor
+
+    settings = {
+        "HKRR": {
+            "lambda": 0.1,
+            "alpha": 0.025,
+            "max_iter": 1000,
+            "randomized": False,
+            "use_oracle": False,
+        },
+        "HJZ": {
+            "algorithm": "Hedge",
+            "other_algorithm": "None",
+            "lr": 0.9,
+            "other_lr": 0.9,
+            "n_bins": 10,
+            "iterations": 30,
+        },
+    }[algorithm]
+    members = [column.nonzero()[:, 0].tolist() for column in groups.T]
+    scores, labels = probs.double().numpy(), target.numpy().astype(int)
+    return lambda: MulticalibrationPredictor(algorithm).fit(scores, labels, members, settings)

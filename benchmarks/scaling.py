@@ -1,0 +1,68 @@
+"""Every feature on inputs of other sizes and shapes than the headline's.
+
+python -m benchmarks.scaling [--device cuda]
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import torchmc as mc
+from benchmarks.problems import simulated
+from benchmarks.timing import choose_device, duration, once, print_heading, print_row
+
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
+def inputs() -> Iterator[tuple[str, Inputs]]:
+    for rows in (1_000, 100_000, 1_000_000, 10_000_000):
+        yield f"{rows:,} rows", (*simulated(rows, seed=1)[:3], None)
+    logits, target, groups = simulated(100_000, seed=2)[:3]
+    yield "1 group", (logits, target, groups[:, -1:], None)
+    for count in (200, 1000):
+        many = simulated(100_000, count, seed=3, distortion=(20 / count) ** 0.5)
+        yield f"{count:,} groups", (*many[:3], None)
+    disjoint = torch.randint(1000, (100_000, 1)) == torch.arange(1000)
+    yield "1,000 disjoint groups", (logits, target, disjoint, None)
+    yield "Dense, distinct patterns", (logits, target, torch.rand(100_000, 20) < 0.5, None)
+    yield "Tied scores", (logits.round(), target, groups, None)
+    order = logits.argsort()
+    yield "Sorted scores", (logits[order], target[order], groups[order], None)
+    yield "Extreme scores", (logits * 30, target, groups, None)
+    yield "Weights", (logits, target, groups, torch.empty(100_000).log_normal_(0, 1))
+
+
+def fitting(head: mc.Head) -> Callable[..., object]:
+    return lambda logits, target, groups, weight: head.fit(logits, target, groups, weight=weight)
+
+
+def scoring(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda logits, y, groups, weight: function(logits.sigmoid(), y, groups, weight=weight)
+
+
+def main() -> None:
+    device = choose_device(__doc__)
+    splines = mc.GroupSplines()
+    features = {
+        "smECE": scoring(mc.functional.smooth_ece),
+        "Audit": scoring(mc.audit),
+        "Platt": fitting(mc.PlattScaling()),
+        "Isotonic": fitting(mc.IsotonicRegression()),
+        "HKRR(0.1)": fitting(mc.HKRR(0.1)),
+        "HJZ": fitting(mc.HJZ()),
+        "`GroupSplines`": fitting(splines),
+        "Applying it": lambda logits, _, groups, weight: splines(logits, groups),
+    }
+    print_heading("Input", *features)
+    for name, columns in inputs():
+        rows = [None if column is None else column.to(device) for column in columns]
+        times = []
+        for feature in features.values():
+            first = once(lambda: feature(*rows))  # noqa: B023
+            times.append(first if first > 1 else min(first, once(lambda: feature(*rows))))  # noqa: B023
+        print_row(name, *map(duration, times))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy
+
+from tests.examples import calibrated, draw, miscalibrated
+from torchmc import GroupSplines
+from torchmc.functional import smooth_ece
+from torchmc.functional.curves import Likelihood
+from torchmc.functional.inputs import Rows
+from torchmc.functional.knots import along
+from torchmc.functional.logistic import log_loss
+
+
+def excess_loss(probs, truth):
+    return (binary_cross_entropy(probs, truth) - binary_cross_entropy(truth, truth)).item()
+
+
+def test_blockwise_derivatives_equal_autograd_on_the_dense_model():
+    torch.manual_seed(0)
+    member, knots = torch.rand(200, 3) < 0.5, torch.tensor([-2, -0.5, 0.1, 2]).double()
+    position, offset, target, weight = torch.rand(4, 200).double()
+    position, values = position * 5 - 2.5, torch.randn(3, 4).double()
+
+    def loss(values):
+        own = member.double() @ values
+        logits = offset + own[:, 0] + (own.diff() * along(position, knots)).sum(1)
+        return log_loss(logits, target) @ weight
+
+    found = Likelihood(Rows(offset, target, member, weight), position, knots)(values)
+    hessian = torch.func.jacrev(torch.func.grad(loss))(values).transpose(1, 2)
+    torch.testing.assert_close(found, (loss(values), torch.func.grad(loss)(values), hessian))
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(1500, 0.002), (15_000, 0.0003)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_it_does_no_harm(rows, limit, weighted):
+    rises = []
+    for seed in range(8):
+        weight = 3000 + 1000 * torch.rand(rows, generator=torch.manual_seed(seed))
+        head = GroupSplines().fit(*calibrated(rows, 20, seed), weight=weight if weighted else None)
+        logits, _, groups = calibrated(5000, 20, seed + 100)
+        rises.append(excess_loss(head(logits, groups), logits.sigmoid()))
+    assert np.mean(rises) < limit
+
+
+@pytest.mark.parametrize("slope", [1, 0.3, 0, -1])
+def test_without_groups_it_keeps_the_ranking(slope):
+    logits = calibrated()[0].double() * 3
+    head = GroupSplines().fit(logits, draw((slope * logits + logits.sin()).sigmoid()))
+    ordered = torch.cat([logits, torch.tensor([-math.inf, -300, -40, 40, 300, math.inf])]).unique()
+    assert (head(ordered).diff() > 0).all()
+
+
+def shifted(kind):
+    logits, _, groups = calibrated(20_000, 6)
+    if kind == "hard":
+        truth = (logits.sign() + groups[:, 1]).sigmoid()
+        return logits.sign() * math.inf, draw(truth), groups, truth
+    if kind == "rare":
+        truth = (logits / 2 - 5 + 1.5 * groups[:, 1]).sigmoid()
+        return logits - 3, draw(truth), groups, truth
+    truth = (logits + groups[:, 1]).sigmoid()
+    if kind == "votes":
+        return logits, sum(draw(truth, seed) for seed in range(5)) / 5, groups, truth
+    tiny, empty = torch.arange(20_000) < 2, torch.zeros(20_000, dtype=torch.bool)
+    odd = torch.stack([groups[:, 1], ~groups[:, 1], tiny, empty, ~empty], 1)
+    return logits, draw(truth), torch.cat([groups, odd], 1), truth
+
+
+@pytest.mark.parametrize("kind", ["hard", "rare", "votes", "odd groups"])
+def test_it_corrects_a_shifted_group(kind):
+    logits, target, groups, truth = shifted(kind)
+    probs = GroupSplines().fit(logits, target, groups)(logits, groups)
+    before, after = (smooth_ece(p, truth, groups[:, :6]).max() for p in (logits.sigmoid(), probs))
+    assert after < before / 5
+    assert excess_loss(probs, truth) < 0.001
+
+
+def test_a_hundred_rows_that_are_far_off_are_corrected():
+    errors = []
+    for seed in range(6):
+        logits, _, groups = calibrated(5000, 10, seed)
+        groups[:, 0] = small = torch.arange(5000) < 100
+        probs = logits.sigmoid() * 0.6
+        truth = probs + 0.35 * small
+        fitted = GroupSplines().fit(probs.logit(), draw(truth, seed), groups)(probs.logit(), groups)
+        errors.append((fitted - truth)[small].mean().abs())
+    assert np.mean(errors) < 0.07
+
+
+def test_a_few_heavy_rows_do_not_fake_certainty():
+    logits, target, groups = calibrated(5000)
+    groups[:, 0] = heavy = torch.arange(5000) < 4
+    target[heavy], logits[heavy] = 1, 0
+    head = GroupSplines().fit(logits, target, groups, weight=1 + 60 * heavy)
+    assert head(logits, groups)[heavy].max() < 0.7
+
+
+def test_it_finds_an_effect_that_only_an_intersection_has():
+    logits, _, groups = calibrated(20_000, 6, shares=(0.5, 0.5))
+    truth = (logits + (groups[:, 2] ^ groups[:, 4])).sigmoid()
+    head = GroupSplines().fit(logits, draw(truth), groups)
+    assert excess_loss(head(logits, groups), truth) < 0.001
+
+
+def test_more_groups_than_are_fitted_at_once():
+    logits, _, _ = calibrated(30_000)
+    groups = torch.arange(30_000)[:, None] % 150 == torch.arange(150)
+    truth = (logits + torch.arange(30_000) % 3 - 1).sigmoid()
+    head = GroupSplines().fit(logits, draw(truth), groups)
+    assert excess_loss(head(logits, groups), truth) < excess_loss(logits.sigmoid(), truth) / 10
+
+
+def test_the_explanation_is_the_move_beyond_the_global_curve():
+    logits, target, groups = miscalibrated()
+    head = GroupSplines().fit(logits, target, groups)
+    move = head(logits, groups) - GroupSplines().fit(logits, target)(logits)
+    table = head.explain(list("abcd")).to_frame()
+    for (_, part), member in zip(table.groupby("group"), groups.T, strict=True):
+        assert part["rows"].sum() == member.sum()
+        mean = np.average(part["shift"], weights=part["rows"])
+        assert mean == pytest.approx(move[member].mean().item(), abs=1e-6)

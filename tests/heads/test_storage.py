@@ -1,0 +1,103 @@
+import errno
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import torchmc as mc
+from tests.examples import HEADS, miscalibrated
+from torchmc.heads import pack
+
+# Written by format version 1. Never regenerate them: every release must open these very bytes.
+RELEASED = Path(__file__).parent / "format_1"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = tmp_path / "head.safetensors"
+    mc.HKRR(0.1).fit(*miscalibrated()).save(path)
+    return path
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("head-*")), ids=lambda path: path.stem)
+def test_version_1_files_give_their_outputs(path):
+    expected, head = json.loads((RELEASED / "expected.json").read_text()), mc.load(path)
+    logits = torch.tensor(expected["class logits" if head.multiclass else "logits"]).double()
+    probs = head(logits, head.groups(expected["columns"]))
+    torch.testing.assert_close(probs.float(), torch.tensor(expected["outputs"][path.name]))
+    assert head.metadata == {"note": "simulated"}
+
+
+def test_every_head_has_a_version_1_file():
+    assert {type(mc.load(path)) for path in RELEASED.glob("head-*")} == set(map(type, HEADS))
+
+
+def rewrite(path, change):
+    packed = pack(mc.load(path))
+    description = json.loads(packed["description"])
+    change(description, packed["tables"])
+    safetensors.torch.save_file(packed["tables"], path, {"torchmc": json.dumps(description)})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: torch.save(mc.PlattScaling(), path), "not a torchmc head"),
+        (lambda path: safetensors.torch.save_file({"w": torch.ones(1)}, path), "did not write"),
+        (lambda path: rewrite(path, lambda d, _: d.update(format_version=2)), "upgrade torchmc"),
+        (lambda path: rewrite(path, lambda d, _: d["head"].update({"class": "load"})), "not one"),
+        (lambda path: rewrite(path, lambda _, tables: tables.pop("shift")), "damaged"),
+    ],
+)
+def test_an_unreadable_file_says_why(saved, spoil, message):
+    spoil(saved)
+    with pytest.raises(ValueError, match=message) as error:
+        mc.load(saved)
+    assert str(saved) in str(error.value)
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole(saved, monkeypatch):
+    before, write = saved.read_bytes(), Path.write_bytes
+
+    def run_out(path, content):
+        write(path, content[:50])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", run_out)
+    with pytest.raises(OSError, match="No space"):
+        mc.TemperatureScaling(2).save(saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_kill_while_saving_leaves_the_earlier_file_whole(saved):
+    before = saved.read_bytes()
+    program = (
+        "import os, sys, torchmc; os.fsync = lambda _: os.kill(os.getpid(), 9);"
+        "torchmc.TemperatureScaling(2).save(sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", program, saved]).returncode == -9
+    assert saved.read_bytes() == before
+
+
+def test_groups_that_do_not_fit_the_head_are_refused(saved):
+    with pytest.raises(ValueError, match="defines 1 groups, but the head was fitted on 4"):
+        mc.load(saved).save(saved, groups=mc.Groups(conditions={"old": {"age": {">": 60}}}))
+
+
+def test_serving_imports_no_training_or_plotting_library():
+    program = (
+        "import sys, torchmc; assert 'torch' not in sys.modules; import torch;"
+        "head = torchmc.load(sys.argv[1]);"
+        "head(torch.zeros(1), head.groups({'region': ['north'], 'age': [70]}));"
+        "print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program, next(RELEASED.glob("head-*-GroupSplines*"))]
+    modules = set(subprocess.check_output(command, text=True).split())
+    assert not modules & {"lightning", "pytorch_lightning", "pandas", "matplotlib", "torchmetrics"}
