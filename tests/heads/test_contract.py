@@ -63,8 +63,9 @@ def test_an_unfitted_head_raises(head, tmp_path):
 
 def test_a_refit_forgets(head):
     fresh = copy.deepcopy(head).fit(*rows_for(head))
-    head.fit(*rows_for(head, 500, num_groups=6, seed=1)).fit(*rows_for(head))
-    assert torch.equal(outputs(head), outputs(fresh))
+    head.fit(*rows_for(head, 500, num_groups=6, seed=1)).metadata["model"] = "the old one"
+    assert torch.equal(outputs(head.fit(*rows_for(head))), outputs(fresh))
+    assert head.metadata == {}
 
 
 def test_files_and_state_dicts_round_trip(head, tmp_path):

@@ -31,7 +31,7 @@ class Head(nn.Module):
     Attributes:
         settings: The constructor's arguments.
         groups: The :class:`~torchmc.Groups` that builds this head's membership, if it has one.
-        metadata: Notes, as strings, that are saved with the head.
+        metadata: Notes, as strings, that are saved with the head. A refit clears both.
     """
 
     multiclass: ClassVar[bool] = False
@@ -182,4 +182,6 @@ def fit_together(
             tables = first._solve_batch(batch, rows)
             solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]
         for head, fitted, rows in solved:
+            if head.is_fitted:  # these described the earlier fit
+                head.groups, head.metadata = None, {}
             head._store(fitted, rows)
