@@ -10,7 +10,12 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_modules.data import GroupedDataModule
-from lightning_modules.models.classifier import FROM_DATA, Classifier, keep_best_epoch
+from lightning_modules.models.classifier import (
+    FROM_DATA,
+    Classifier,
+    default_device,
+    keep_best_epoch,
+)
 from lightning_modules.terminal import one_line_errors, quiet_lightning
 from torchmc import Audit, CalibrationCallback, Head
 from torchmc.atomic import replacing
@@ -32,7 +37,11 @@ class TrainCLI(LightningCLI):
             Classifier,
             GroupedDataModule,
             subclass_mode_data=True,
-            trainer_defaults={"max_epochs": 3, "enable_model_summary": False},
+            trainer_defaults={
+                "max_epochs": 3,
+                "accelerator": default_device(),
+                "enable_model_summary": False,
+            },
             seed_everything_default=0,
             parser_kwargs={"prog": COMMAND, "description": DESCRIPTION},
             auto_configure_optimizers=False,
@@ -78,6 +87,7 @@ def train(cli: TrainCLI) -> None:
     folder = Path(trainer.log_dir or ".")
     trainer.fit(model, datamodule=data, ckpt_path=cli.config["resume"])
     best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
+    trainer.limit_val_batches = 1.0  # the head is fitted through the validation loop, on all rows
     head = cli.calibration.calibrate(trainer, model, data, ckpt_path=best)
     if trainer.is_global_zero:
         head.save(folder / "head.safetensors", groups=data.groups)
@@ -120,7 +130,3 @@ def comparison(before: Audit, after: Audit) -> str:
 def main(args: ArgsType = None) -> None:
     with one_line_errors(COMMAND), quiet_lightning():
         train(TrainCLI(args))
-
-
-if __name__ == "__main__":  # Lightning's ddp strategy starts its other ranks this way
-    main()

@@ -15,7 +15,7 @@ data:
         Contains love: {reviewText: {contains: love}}
         Contains work: {reviewText: {contains: work}}
     batch_size: 16
-    max_rows: 1500
+    max_rows: 1000
 model:
   backbone: text_transformer
   pretrained: distilbert/distilbert-base-uncased

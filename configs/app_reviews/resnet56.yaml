@@ -14,7 +14,7 @@ data:
         Contains Kindle: {reviewText: {contains: Kindle}}
         Contains love: {reviewText: {contains: love}}
         Contains work: {reviewText: {contains: work}}
-    batch_size: 32
+    batch_size: 4
     max_rows: 600
 model:
   backbone: text_resnet

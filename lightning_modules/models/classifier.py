@@ -60,6 +60,12 @@ class Classifier(LightningModule):
         self.rates = learning_rate if isinstance(learning_rate, list) else [learning_rate]
         self.network: nn.Module
         match backbone:
+            case _ if ":" in backbone:
+                self.network = pkgutil.resolve_name(backbone)(num_classes=num_classes)
+            case _ if num_features and backbone != "mlp":
+                raise ValueError(f"A table needs the mlp backbone, not {backbone}.")
+            case _ if vocabulary and not backbone.startswith("text_"):
+                raise ValueError(f"Texts need text_transformer or text_resnet, not {backbone}.")
             case "mlp" if num_features:
                 self.network = mlp(num_features, layers, num_classes)
             case "text_resnet" if vocabulary:
@@ -74,8 +80,6 @@ class Classifier(LightningModule):
                 raise ValueError("The text_resnet backbone needs a text dataset's vocabulary.")
             case "text_transformer" | "image_transformer":
                 raise ValueError(f"The {backbone} backbone needs `pretrained`: a name or a folder.")
-            case _ if ":" in backbone:
-                self.network = pkgutil.resolve_name(backbone)(num_classes=num_classes)
             case _:
                 self.network = timm_model(backbone, pretrained, num_classes)
 
@@ -123,6 +127,11 @@ class Classifier(LightningModule):
         # Fusing halves a small network's step on a CPU; elsewhere it rules out gradient clipping.
         fused = self.device.type == "cpu" and not self.trainer.gradient_clip_val
         return torch.optim.Adam(self.parameters(), fused=fused or None, **settings)
+
+
+def default_device() -> str:
+    """CUDA, or else the CPU. Lightning would also pick Apple's MPS, which has no float64."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def keep_best_epoch(folder: str | None = None) -> ModelCheckpoint:

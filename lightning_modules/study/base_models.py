@@ -10,7 +10,12 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lightning_modules.data.base import GroupedDataModule
-from lightning_modules.models.classifier import FROM_DATA, Classifier, keep_best_epoch
+from lightning_modules.models.classifier import (
+    FROM_DATA,
+    Classifier,
+    default_device,
+    keep_best_epoch,
+)
 from lightning_modules.terminal import quiet_lightning
 from torchmc.extras import require
 
@@ -103,6 +108,7 @@ def _network_logits(
     with tempfile.TemporaryDirectory() as folder, quiet_lightning():
         trainer = Trainer(
             max_epochs=epochs,
+            accelerator=default_device(),
             devices=1,
             callbacks=keep_best_epoch(folder),
             logger=False,

@@ -124,7 +124,7 @@ class Study:
     def _post_process(
         self, cells: dict[Place, Cell], trained: dict[Place, Record]
     ) -> tuple[pd.DataFrame, list[Record]]:
-        """A row for each head on each cell. Without calibration rows there is only the raw model."""
+        """A row for each head on each cell; without calibration rows, for the raw model only."""
         tried = {at: self.candidates if at.fraction else self.candidates[:1] for at in cells}
         jobs = [
             self._on_predictions(cells[at], trained[at], scoring.score, [c.head for c in tried[at]])

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 import torchmc
+from lightning_modules.models.classifier import default_device
 from lightning_modules.study.cells import hash_files
 from torchmc.functional import noise_floor
+from torchmc.functional.tally import worst
 
 ERM = "ERM"  # the paper's name for the raw model
 METHODS = {
@@ -43,7 +44,7 @@ def code_version() -> str:
 
 
 def _sweep(heads: list[torchmc.Head], rows: dict[str, Rows]) -> tuple[torchmc.Sweep, Rows]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = default_device()
     calibration, validation, test = (
         (logits.to(device), target.to(device), groups.to(device))
         for logits, target, groups in (rows["calibration"], rows["validation"], rows["test"])
@@ -65,4 +66,4 @@ def worst_group_floor(head: torchmc.Head, rows: dict[str, Rows]) -> dict[str, Te
     """The worst-group test smECE that ``head`` would score if it were perfectly calibrated."""
     sweep, (logits, _, groups) = _sweep([head], rows)
     simulated = noise_floor(sweep.heads[0](logits, groups), groups)
-    return {"noise_floor": simulated.nan_to_num(0).amax(1).mean().cpu()}
+    return {"noise_floor": worst(simulated).mean().cpu()}

@@ -72,6 +72,7 @@ def test_a_backbone_can_be_the_users_function():
         ({}, "needs num_features"),
         ({"num_features": 3, "layers": [4, "bn"]}, "a width or 'BN'"),
         ({"backbone": "text_resnet"}, "vocabulary"),
+        ({"backbone": "resnet50", "vocabulary": WORDS}, "Texts need"),
         ({"backbone": "image_transformer"}, "needs `pretrained`"),
         ({"backbone": "resnet51"}, "'resnet51' is not"),
     ],

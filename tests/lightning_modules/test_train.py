@@ -142,7 +142,8 @@ def test_a_list_of_heads_is_chosen_from_and_training_resumes(small_data):
     [
         ("--data.calibration_fraction=0", "leaves no calibration rows"),
         ("--data.path=absent.csv", "absent.csv: there is no such file"),
-        ("--model.backbone=resnet50", "'vision' extra"),
+        ("--model.backbone=resnet50", "A table needs the mlp backbone"),
+        (f"--config={ROOT}/configs/qmnist/resnet50.yaml", "'vision' extra"),
     ],
 )
 def test_a_mistake_ends_in_one_line_before_training(small_data, monkeypatch, argument, cause):
