@@ -7,7 +7,12 @@ from typing import Any
 import pandas as pd
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
+from pytorch_lightning.cli import (
+    ArgsType,
+    LightningArgumentParser,
+    LightningCLI,
+    SaveConfigCallback,
+)
 
 from lightning_modules.data import GroupedDataModule
 from lightning_modules.models.classifier import (
@@ -86,6 +91,8 @@ def train(cli: TrainCLI) -> None:
     data.calibration_dataloader()  # refuses an empty split now, not after training
     folder = Path(trainer.log_dir or ".")
     trainer.fit(model, datamodule=data, ckpt_path=cli.config["resume"])
+    # The config is saved. Spawned workers would not know that, and refuse to write over it.
+    trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, SaveConfigCallback)]  # type: ignore[attr-defined]
     best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
     trainer.limit_val_batches = 1.0  # the head is fitted through the validation loop, on all rows
     head = cli.calibration.calibrate(trainer, model, data, ckpt_path=best)
