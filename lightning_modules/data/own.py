@@ -89,8 +89,8 @@ class FileDataModule(GroupedDataModule):
     @cached_property
     def groups(self) -> Groups:
         """The groups, with levels and quantiles found without the test rows."""
-        groups = Groups(**{"min_size": MIN_GROUP_SHARE} | self.grouping)
-        return groups.fit(self.frame.drop(index=self.splits.test))
+        arguments: dict[str, Any] = {"min_size": MIN_GROUP_SHARE} | self.grouping
+        return Groups(**arguments).fit(self.frame.drop(index=self.splits.test))
 
 
 def _class_name(level: Level) -> Level:

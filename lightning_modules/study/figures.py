@@ -41,7 +41,9 @@ def plot_tradeoff(runs: pd.DataFrame, summary: pd.DataFrame) -> Figure:
                     "max_smece", "accuracy", data=points, c=colour, lw=0, label=method, **style
                 )
         axes.scatter(raw["max_smece"], raw["accuracy"], s=110, c="black", marker="*", label=ERM)
-        axes.axvline(raw["noise_floor"], c="black", ls=":", lw=1, label="ERM's noise floor")
+        # Hard predictions have a floor of 0, which a log axis cannot show.
+        floor = raw["noise_floor"] if raw["noise_floor"] > 0.001 else math.nan
+        axes.axvline(floor, c="black", ls=":", lw=1, label="ERM's noise floor")
         axes.set(xlabel=ERROR, ylabel="accuracy", xscale="log")
         _plain_ticks(axes.xaxis)
         axes.set_title(str(model), parse_math=False)
@@ -69,7 +71,7 @@ def plot_fractions(runs: pd.DataFrame) -> Figure:
 
 
 def _plain_ticks(axis: Any) -> None:
-    axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(FormatStrFormatter("%g"))
     axis.set_minor_formatter(NullFormatter())
 

@@ -96,6 +96,13 @@ def test_settings_are_chosen_on_the_validation_mean_and_never_on_test_rows():
     assert summary.loc[1, ["max_smece", "max_smece_sd"]].tolist() == pytest.approx([0.4, 0.1])
 
 
+def test_a_noise_floor_of_zero_does_not_stretch_the_axis():
+    run = {"model": "svm", "method": "ERM", "head": "raw", "fraction": 0.0, "val_max_smece": 0.2}
+    runs = pd.DataFrame([run | dict.fromkeys(METRICS, 0.2)])
+    figure = figures.plot_tradeoff(runs, summarize(runs).assign(noise_floor=1e-17))
+    assert figure.axes[0].get_xlim()[0] > 0.01
+
+
 @pytest.mark.parametrize("kind", [*ESTIMATORS, "network"])
 def test_a_base_model_learns_and_sees_no_calibration_or_test_label(small_data, kind):
     data = table()
