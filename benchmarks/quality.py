@@ -65,6 +65,12 @@ def predictions(problem: Problem) -> dict[str, Tensor]:
     }
 
 
+def noise_free(problem: Problem) -> Tensor:
+    """GroupSplines fitted to the true probabilities: the error that is not due to the labels."""
+    fit, _, test = problem
+    return torchmc.GroupSplines().fit(fit.logits, fit.truth, fit.groups)(test.logits, test.groups)
+
+
 def log_loss(probs: Tensor, target: Tensor) -> float:
     return binary_cross_entropy(probs.double().clamp(1e-7, 1 - 1e-7), target.double()).item()
 
@@ -101,7 +107,8 @@ def tables() -> None:
         problem = problems.table_problem(table, model, small, seed, redrawn)
         role = "tuning" if table in TUNING_TABLES else "unseen"
         names = {"tables": role, "table": table, "model": model, "rows": SIZES[small]}
-        results += scores(predictions(problem), problem.test, redrawn=redrawn, **names)
+        methods = {**predictions(problem), "Noise-free": noise_free(problem)}
+        results += scores(methods, problem.test, redrawn=redrawn, **names)
     runs = pd.DataFrame(results)
     known, real = runs[runs.redrawn], runs[~runs.redrawn]
     show("Worst-group smECE against the truth", errors_by(known, "tables", "rows"))
@@ -133,11 +140,11 @@ def harm() -> None:
 
 def features() -> None:
     results = []
-    for table, model in tqdm([*product(TABLES, MODELS)]):
+    # MCGrad returns hard scores as they are, so the SVM would only flatter us.
+    for table, model in tqdm([*product(TABLES, MODELS[:-1])]):
         problem = problems.table_problem(table, model, small=False, seed=0)
         fit, _, test = problem
         methods = {"Raw": test.logits.sigmoid(), "MCGrad": mcgrad(problem, raw_features=True)}
-        # One-hot columns that almost no row has cannot make a group of the minimum size.
         for depth, share in ((1, 0.01), (2, 0.1)):
             groups = torchmc.Groups(list(fit.features), depth=depth, min_size=share)
             try:
@@ -148,8 +155,9 @@ def features() -> None:
             methods[f"depth {depth}"] = head(test.logits, groups(test.features))
         results += scores(methods, test._replace(target=test.truth), table=table, model=model)
     runs = pd.DataFrame(results)
-    show("Given features, not groups: worst-group smECE", errors_by(runs, "table"))
-    show("Expected log loss", runs.pivot_table("log loss", "table", "method", sort=False))
+    for by in ("table", "model"):
+        show("Given features, not groups: worst-group smECE", errors_by(runs, by))
+        show("Expected log loss", runs.pivot_table("log loss", by, "method", sort=False))
 
 
 if __name__ == "__main__":

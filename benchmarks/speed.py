@@ -46,9 +46,11 @@ def jobs(device: torch.device) -> Iterator[Job]:
 
     objects = [BinaryCalibrationError(n_bins=10).to(device) for _ in range(20)]
 
+    hard_labels = batch[1].long()
+
     def update_objects() -> None:
         for metric, member in zip(objects, batch[2].T, strict=True):
-            metric.update(batch[0][member], batch[1][member].long())
+            metric.update(batch[0][member], hard_labels[member])
 
     for kind in (mc.GroupSmoothECE, mc.GroupECE):
         update = partial(kind(20).to(device).update, *batch)

@@ -54,7 +54,7 @@ def test_a_small_groups_error_is_noise():
 
 
 def test_the_error_said_to_be_detectable_is_detected():
-    logits, target, groups = calibrated(3000)
+    logits, _, groups = calibrated(3000)
     probs = logits.sigmoid() * 0.6
     shift = audit(probs, draw(probs), groups).detectable[0] * groups[:, 0]
     found = [audit(probs, draw(probs + shift, s), groups, simulations=100) for s in range(20)]

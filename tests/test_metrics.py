@@ -95,7 +95,7 @@ def test_update_never_reads_a_value_off_the_device(kind):
 def test_a_fault_that_update_could_not_see_is_raised_by_compute(kind, monkeypatch):
     metric = kind(1)
     with monkeypatch.context() as off_the_cpu:
-        off_the_cpu.setattr("torchmc.metrics.raise_faults", lambda faults: None)
+        off_the_cpu.setattr(torch.Tensor, "is_cpu", False)
         metric.update(torch.tensor([torch.nan, 7.0]), torch.tensor([0, 1]))
     with pytest.raises(ValueError, match="probs contains NaN"):
         metric.compute()

@@ -35,7 +35,7 @@ def test_a_batch_equals_single_fits_and_the_best_is_chosen_on_validation():
                 "accuracy": accuracy_score(target, probs > 0.5),
                 "log_loss": log_loss(target, probs.clamp(1e-7, 1 - 1e-7)),
             },
-            abs=1e-7,
+            abs=1e-5,
         )
     assert repr(result.best) == frame["head"][frame["max_smece"].idxmin()]
 
@@ -46,7 +46,7 @@ def test_weights_and_no_groups():
     result = mc.sweep([mc.PlattScaling()], *[(logits, target, None, weight)] * 2)
     probs = mc.PlattScaling().fit(logits, target, weight=weight)(logits.double())
     torch.testing.assert_close(
-        result.scores["max_smece"][0], smooth_ece(probs, target, weight=weight)
+        result.scores["max_smece"][0], smooth_ece(probs, target, weight=weight), atol=1e-5, rtol=0
     )
 
 

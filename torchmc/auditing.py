@@ -21,13 +21,15 @@ from torchmc.functional.inputs import (
     scored_rows,
     with_everyone,
 )
-from torchmc.functional.noise import MAX_SIMULATIONS, in_canonical_order
+from torchmc.functional.noise import MAX_SIMULATIONS, CalibratedLabels, in_canonical_order
 from torchmc.functional.significance import Comparison, compare_with_noise, cross_fitted_probs
 from torchmc.functional.smooth import Reliability, node_tally, reliability_curves, smooth_error
 from torchmc.functional.tally import mean_residuals
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_FLOOR_SIMULATIONS = 200
 
 Verdict = Literal["leave", "recalibrate", "multicalibrate"]
 
@@ -138,7 +140,7 @@ def _culprits(
     rows = rows._replace(score=cross_fitted_probs(rows))
     residuals = mean_residuals(node_tally(rows))
     smece = smooth_error(residuals)
-    test = compare_with_noise(rows, residuals, alpha, simulations, seed, floors=False)
+    test = compare_with_noise(rows, CalibratedLabels(rows), alpha, simulations, seed)
     off = _is_off(test, smece, alpha, tolerance)[:-1].nonzero()[:, 0].tolist()
     off.sort(key=lambda index: -smece[index].item())
     return [wording.Culprit(names[i], smece[i].item(), residuals[i].sum().item()) for i in off]
@@ -193,7 +195,9 @@ def audit(
 
     residuals = mean_residuals(node_tally(rows))
     smece = smooth_error(residuals)
-    test = compare_with_noise(rows, residuals, alpha, simulations, seed)
+    null = CalibratedLabels(rows)
+    noise = null.smooth_errors(min(simulations, _FLOOR_SIMULATIONS), seed).double()
+    test = compare_with_noise(rows, null, alpha, simulations, seed)
     flagged = _is_off(test, smece, alpha, tolerance)
     culprits = []
     if flagged.any() and names:
@@ -211,10 +215,10 @@ def audit(
         "count": count.long(),
         "mean_score": scores / mass,
         "observed_rate": outcomes / mass,
-        "ece": binned_error(bin_tally(rows, 10)),
+        "ece": binned_error(mean_residuals(bin_tally(rows, 10))),
         "smece": smece,
-        "noise_floor": test.noise_floor,
-        "noise_ceiling": test.noise_ceiling,
+        "noise_floor": noise.mean(0),
+        "noise_ceiling": noise.quantile(0.95, 0),
         "p_value": test.p_value + (math.nan if soft_labels else 0),
         "detectable": test.detectable.maximum(tolerance + 2.84 * test.standard_error).clamp(max=1),
         "flagged": flagged,

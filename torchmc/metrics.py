@@ -14,6 +14,7 @@ from torchmc.functional.inputs import (
     MAX_BINS,
     MAX_GROUPS,
     ArrayLike,
+    Flags,
     Rows,
     check_count,
     raise_faults,
@@ -49,11 +50,12 @@ class _GroupError(Metric):
     def _errors(self) -> Tensor:
         raise NotImplementedError
 
-    def _read(self, *arguments: ArrayLike) -> tuple[Rows, Tensor]:
+    def _read(self, *arguments: ArrayLike) -> tuple[Rows, Flags]:
         rows, faults = unchecked_rows(*arguments, num_groups=self.num_groups)  # type: ignore[misc]
-        if faults.is_cpu:  # elsewhere looking would wait for the device, so compute() does
+        if rows.score.is_cpu:
             raise_faults(faults)
-        return rows, faults
+            return rows, ()
+        return rows, faults  # looking would wait for the device, so compute() does
 
     def update(
         self,
@@ -65,9 +67,15 @@ class _GroupError(Metric):
     ) -> None:
         """Add ``(N,)`` probabilities and labels, with ``(N, G)`` membership or ``(N,)`` ids."""
         rows, faults = self._read(probs, target, groups, weight)
-        # Not in place: a state that was reset in inference mode would refuse it.
-        self.sums = self._tally(rows).add_(self.sums)
-        self.faults = self.faults + faults
+        # A state that was reset in inference mode refuses changes outside it.
+        if self.sums.is_inference() and not torch.is_inference_mode_enabled():
+            self.sums, self.faults = self.sums.clone(), self.faults.clone()
+        with torch.inference_mode():  # which makes each small operation cheaper
+            digits = self._tally(rows)
+        self.sums[: digits.shape[0]].add_(digits)
+        for index, found in enumerate(faults):
+            if found is not False:
+                self.faults[index].add_(found)
 
     def forward(
         self,
@@ -84,7 +92,7 @@ class _GroupError(Metric):
 
     def compute(self) -> Tensor:
         """A scalar over the groups that have rows, or ``(G,)`` with NaN for the others."""
-        raise_faults(self.faults)
+        raise_faults(tuple(self.faults.tolist()))
         errors = self._errors().float()
         if self.reduction == "none":
             return errors
@@ -151,4 +159,4 @@ class GroupECE(_GroupError):
         return bin_tally(rows, self.n_bins)
 
     def _errors(self) -> Tensor:
-        return binned_error(self.sums)
+        return binned_error(mean_residuals(self.sums))

@@ -67,25 +67,30 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     groups = as_groups(groups, logits.shape[0]).to(logits.device)
     if heads[0].multiclass:
         target = top_label(logits, target)[1]
-    probs = [head.confidence(logits.double(), groups) for head in heads]
+    logits = logits.double()
+    probs = torch.stack([head.confidence(logits, groups) for head in heads])
     rows = scored_rows(probs[0], target, with_everyone(groups), weight).in_float64()
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
     positive, negative = mass * rows.target, mass * (1 - rows.target)
 
     def summary(probs: Tensor) -> tuple[Tensor, ...]:
-        scored = rows._replace(score=probs)
+        scored, by_head = rows._replace(score=probs.T), (probs.shape[0], -1)
+        bins = mean_residuals(bin_tally(scored, 10)).unflatten(1, by_head)
+        nodes = mean_residuals(node_tally(scored)).unflatten(1, by_head)
         # The predicted class of many never changes, whatever its confidence.
         says_yes = (probs > 0.5) | heads[0].multiclass
         safe = probs.clamp(1e-7, 1 - 1e-7)
         return (
-            binned_error(bin_tally(scored, 10)),
-            mean_residuals(node_tally(scored)),
-            torch.where(says_yes, positive, negative).sum(),
+            binned_error(bins).T,
+            smooth_error(nodes.float(), tolerance=1e-3).double().T,
+            torch.where(says_yes, positive, negative).sum(1),
             -(safe.log() @ positive + (1 - safe).log() @ negative),
         )
 
-    ece, residuals, accuracy, log_loss = map(torch.stack, zip(*map(summary, probs), strict=True))
-    smece = smooth_error(residuals)
+    # As many heads at a time as the device has room for.
+    room = 2**17 if logits.is_cpu else 2**26
+    batches = probs.split(max(1, room // (probs.shape[1] + 256 * groups.shape[1])))
+    ece, smece, accuracy, log_loss = map(torch.cat, zip(*map(summary, batches), strict=True))
     among = slice(max(groups.shape[1], 1))  # without groups, the worst group is everyone
     return {
         "ece": ece[:, -1],
@@ -99,7 +104,7 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Fitted ``heads``, and their ``scores`` on the validation rows, as :meth:`score` gives them."""
+    """Fitted ``heads``, and their validation ``scores`` as :meth:`score` gives them."""
 
     heads: list[Head]
     scores: dict[str, Tensor]

@@ -18,8 +18,8 @@ def bin_tally(rows: Rows, n_bins: int) -> Tensor:
     return tally(rows, lambda probs, residual: ([bin_index(probs, n_bins)], [residual]), n_bins)
 
 
-def binned_error(sums: Tensor) -> Tensor:
-    return mean_residuals(sums).abs().sum(-1)
+def binned_error(residuals: Tensor) -> Tensor:
+    return residuals.abs().sum(-1)
 
 
 def ece(
@@ -48,5 +48,5 @@ def ece(
     0.475
     """
     rows = scored_rows(probs, target, groups, weight)
-    error = binned_error(bin_tally(rows, check_count("n_bins", n_bins, MAX_BINS)))
+    error = binned_error(mean_residuals(bin_tally(rows, check_count("n_bins", n_bins, MAX_BINS))))
     return (error[0] if groups is None else error).to(result_dtype(rows.score))

@@ -8,7 +8,7 @@ from torch import Tensor
 # A score this close under a bin's edge, relatively, is on it: 0.7 is 0.69999999 in float32.
 EDGE_SLACK = 1 + 2.0**-22
 
-_WORDS = {1: torch.uint8, 4: torch.int32, 8: torch.int64}
+_WORDS = {4: torch.int32, 8: torch.int64}
 
 
 def bin_index(probs: Tensor, n_bins: int) -> Tensor:
@@ -24,8 +24,6 @@ def row_blocks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
 
 def pattern_codes(groups: Tensor, bits: int) -> Tensor:
     """``(N, G)`` membership as ``(N, ceil(G / bits))`` integers, one bit a group."""
-    if bits == 1:
-        return groups
     rows, num_groups = groups.shape
     padded = groups.new_zeros(rows, -(-num_groups // bits) * bits)
     padded[:, :num_groups] = groups
@@ -50,7 +48,12 @@ def group_cell_sums(groups: Tensor, cell: Tensor, value: Tensor, cells: int) -> 
     if rows == 0 or num_groups == 0:
         return value.new_zeros(num_groups, cells)
     load = cell.numel() // cells  # wider patterns pay once their table is well filled
-    bits = 1 if load < 8 or num_groups == 1 else 4 if load < 512 or num_groups <= 4 else 8
+    if num_groups == 1 or (load < 4 and num_groups * cell.numel() < 2**20):
+        member = groups.T.to(value.dtype, memory_format=torch.contiguous_format)
+        inside = (member[:, None] * value).flatten(1)
+        index = cell.reshape(1, -1).expand(num_groups, -1)
+        return value.new_zeros(num_groups, cells).scatter_add_(1, index, inside)
+    bits = 4 if load < 512 or num_groups <= 4 else 8
     words = -(-num_groups // bits)
     table = value.new_zeros(words, cells << bits)
     for block in row_blocks(rows, words * cell.shape[0], value.device):
@@ -65,8 +68,6 @@ def group_cell_sums(groups: Tensor, cell: Tensor, value: Tensor, cells: int) -> 
         sums.append(inside.sum(1))
         table = outside + inside
     lowest = table.view(words, 2, cells)[:, 1]
-    if not sums:
-        return lowest
     return torch.stack([lowest, *reversed(sums)], 1).view(-1, cells)[:num_groups]
 
 

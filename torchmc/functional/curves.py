@@ -27,11 +27,11 @@ class Likelihood:
         for k, order in enumerate(interval.argsort(stable=True).split(sizes)):
             for block in row_blocks(sizes[k], 2 * rows.groups.shape[1], position.device):
                 if block.stop:
-                    offset, target, member, weight = rows.take(order[block])
+                    offset, target, member, _ = part = rows.take(order[block])
                     right = ((position[order[block]] - knots[k]) / knots.diff()[k]).clamp_(0, 1)
                     shares = torch.stack([1 - right, right])
                     member = member.T.contiguous().view(torch.uint8)  # converts faster than bool
-                    self.blocks.append((k, member, shares, offset, target, weight))
+                    self.blocks.append((k, member, shares, offset, target, part.weight_or_ones()))
 
     def __call__(self, values: Tensor) -> Quadratic:
         terms, count = values.shape

@@ -141,15 +141,17 @@ def apply_hjz(logits: Tensor, groups: Tensor, moves: Moves) -> Tensor:
     on_probs, optimistic = moves.bounds.shape[0] > 0, moves.recall.shape[0] > 0
     state = _start(logits, on_probs)
     last_direction = torch.zeros_like(state)
-    members = groups.T.contiguous().index_select(0, moves.group).unbind()
-    lows, highs, sizes = moves.span[:, 0].unbind(), moves.span[:, 1].unbind(), moves.move.unbind()
-    steps, directions = moves.recall[:, 0], moves.recall[:, 1]
-    for t, (member, low, high, size) in enumerate(zip(members, lows, highs, sizes, strict=True)):
-        inside = member & (state >= low) & (state < high)
+    # For a row outside the round's group, the span is made empty.
+    members = groups.T.contiguous().index_select(0, moves.group)
+    lows = torch.where(members, moves.span[:, :1], math.inf).unbind()
+    highs, sizes = moves.span[:, 1].unbind(), moves.move.unbind()
+    steps, directions = moves.recall[:, 0].unbind(), moves.recall[:, 1].unbind()
+    for t, (low, high, size) in enumerate(zip(lows, highs, sizes, strict=True)):
+        inside = state.clamp(low, high).eq_(state)
         if optimistic:
             size = torch.addcmul(size, last_direction, steps[t], value=-1)
-            last_direction = torch.where(inside, directions[t], last_direction)
-        state = torch.where(inside, state + size, state)
+            last_direction = torch.lerp(last_direction, directions[t], inside)
+        state = torch.addcmul(state, inside, size)
         if on_probs:
-            state = state.clamp(0, 1)
+            state = state.clamp_(0, 1)
     return state if on_probs else state.sigmoid()

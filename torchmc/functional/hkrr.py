@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.functional.cells import bin_index
+from torchmc.functional.cells import EDGE_SLACK, bin_index
 from torchmc.functional.inputs import Rows
 
 MAX_PATCHES = 100_000
@@ -84,8 +84,16 @@ def apply_hkrr(probs: Tensor, groups: Tensor, group: Tensor, shift: Tensor) -> T
     """Replay the patches on ``(N,)`` float64 probabilities."""
     if group.shape[0] == 0:
         return probs
-    member = groups.T.to(probs.dtype).contiguous().index_select(0, group)
-    for inside, table in zip(member.unbind(), shift.unbind(), strict=True):
-        move = table.index_select(0, bin_index(probs, shift.shape[1]))
-        probs = torch.addcmul(probs, move, inside).clamp(0, 1)
-    return probs
+    # Counted in bins, a score's whole part is its bin. A score of 1 gets a copy of the last.
+    top = shift.shape[1] * EDGE_SLACK
+    tables, position = torch.cat([shift, shift[:, -1:]], 1) * top, probs * top
+    members = groups.T.to(probs.dtype, memory_format=torch.contiguous_format)
+    # A traced program cannot read the list of groups, and has to copy a row for each patch.
+    traced = torch.compiler.is_compiling()
+    columns = (members.index_select(0, group) if traced else members).unbind()
+    for index, table in zip(
+        range(len(columns)) if traced else group.tolist(), tables.unbind(), strict=True
+    ):
+        move = table.index_select(0, position.long())
+        position = torch.addcmul(position, move, columns[index]).clamp_(0, top)
+    return position / top

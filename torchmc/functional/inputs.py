@@ -24,6 +24,8 @@ FAULTS = (
     "weight contains NaN",
     f"weight must lie between 0 and {MAX_WEIGHT:g}",
 )
+Flags = tuple[Tensor | bool, ...]
+_SOUND = (False, False)
 
 
 class Rows(NamedTuple):
@@ -58,7 +60,8 @@ class Rows(NamedTuple):
 def as_tensor(values: ArrayLike, name: str, device: torch.device | None = None) -> Tensor:
     """``values`` as a detached tensor. Python floats keep their 64 bits."""
     if isinstance(values, Tensor):
-        return values.detach().to(device)
+        values = values.detach() if values.requires_grad else values
+        return values if device in (None, values.device) else values.to(device)
     import numpy as np
 
     try:
@@ -113,21 +116,21 @@ def check_count(name: str, value: int, most: int) -> int:
     return int(value)
 
 
-def _range_faults(values: Tensor, top: float) -> Tensor | None:
+def _range_faults(values: Tensor, top: float) -> Flags:
     if values.dtype == torch.bool or values.numel() == 0:
-        return None
-    if not values.dtype.is_signed:
-        values = values.long()
-    low, high = values.aminmax()
-    return torch.stack([high.isnan(), (low < 0) | (high.double() > top)])
+        return _SOUND
+    ends = (values if values.dtype.is_signed else values.long()).aminmax()
+    # Python numbers are quicker, but reading them off another device would wait for it.
+    low, high = (end.item() if values.is_cpu else end.double() for end in ends)
+    return high != high, (low < 0) | (high > top)
 
 
-def _membership(groups: Tensor, rows: int, num_groups: int | None) -> tuple[Tensor, Tensor | None]:
+def _membership(groups: Tensor, rows: int, num_groups: int | None) -> tuple[Tensor, Flags]:
     is_integer = not groups.is_floating_point() and groups.dtype != torch.bool
     if groups.ndim == 1 and is_integer and num_groups and groups.shape[0] == rows:
         ids = groups.long()
         member = ids[:, None] == torch.arange(num_groups, device=ids.device)
-        return member, None if torch.compiler.is_compiling() else _range_faults(ids, num_groups - 1)
+        return member, () if torch.compiler.is_compiling() else _range_faults(ids, num_groups - 1)
     if groups.ndim != 2 or groups.shape[0] != rows:
         raise ValueError(
             f"groups must have shape ({rows}, G), one column of 0/1 membership a group, "
@@ -139,15 +142,14 @@ def _membership(groups: Tensor, rows: int, num_groups: int | None) -> tuple[Tens
         raise ValueError(f"groups has {groups.shape[1]:,} columns; the limit is {MAX_GROUPS:,}")
     member = groups.bool()
     if groups.dtype == torch.bool or torch.compiler.is_compiling():
-        return member, None
-    return member, torch.stack([groups.isnan().any(), (groups != member).any()])
+        return member, _SOUND
+    return member, (groups.isnan().any(), (groups != member).any())
 
 
-def raise_faults(faults: Tensor | None, messages: tuple[str, ...] = FAULTS) -> None:
-    if faults is not None:
-        for found, message in zip(faults.tolist(), messages, strict=False):
-            if found:
-                raise ValueError(message)
+def raise_faults(faults: Flags, messages: tuple[str, ...] = FAULTS) -> None:
+    for found, message in zip(faults, messages, strict=False):
+        if found:
+            raise ValueError(message)
 
 
 def as_groups(groups: ArrayLike, rows: int, num_groups: int | None = None) -> Tensor:
@@ -180,7 +182,7 @@ def unchecked_rows(
     groups: ArrayLike,
     weight: ArrayLike,
     num_groups: int | None = None,
-) -> tuple[Rows, Tensor]:
+) -> tuple[Rows, Flags]:
     """Rows with shapes checked, and a flag for each of ``FAULTS``. Never waits for the device.
 
     Without groups, the whole population is the one group.
@@ -194,14 +196,12 @@ def unchecked_rows(
         groups = torch.ones(rows, 1, dtype=torch.bool, device=device)
     member, group_faults = _membership(as_tensor(groups, "groups", device), rows, num_groups)
     weight = None if weight is None else as_column(weight, "weight", rows, device)
-    found = (
-        _range_faults(probs, 1),
-        _range_faults(target, 1),
-        group_faults,
-        None if weight is None else _range_faults(weight, MAX_WEIGHT),
+    faults = (
+        *_range_faults(probs, 1),
+        *_range_faults(target, 1),
+        *group_faults,
+        *(_SOUND if weight is None else _range_faults(weight, MAX_WEIGHT)),
     )
-    sound = member.new_zeros(2)
-    faults = torch.cat([sound if flags is None else flags for flags in found])
     return Rows(probs, target, member, weight), faults
 
 

@@ -22,9 +22,8 @@ def along(position: Tensor, knots: Tensor) -> Tensor:
     return ((position[:, None] - knots[:-1]) / (knots[1:] - knots[:-1])).clamp(0, 1)
 
 
-def equal_cells(position: Tensor, cells: int) -> tuple[Tensor, Tensor]:
-    """Each position's cell among equal ones that span them all, and the cells' edges."""
-    low, high = position.aminmax()
+def equal_cells(position: Tensor, low: Tensor, high: Tensor, cells: int) -> tuple[Tensor, Tensor]:
+    """Each position's cell among equal ones from ``low`` to ``high``, and the cells' edges."""
     width = (high - low).clamp(min=1e-6) / cells
     cell = ((position - low) / width).long().clamp_(max=cells - 1)
     return cell, low + width * torch.arange(cells + 1, device=position.device)
@@ -35,7 +34,7 @@ def place_knots(position: Tensor, weight: Tensor, count: int) -> Mesh:
 
     That lies between quantiles and even steps, so neither a crowd nor a long tail takes them all.
     """
-    cell, edges = equal_cells(position, _CELLS)
+    cell, edges = equal_cells(position, position.min(), position.max(), _CELLS)
     mass = weight.new_zeros(_CELLS).scatter_add_(0, cell, weight / weight.sum())
     progress = pad((mass.sqrt() / mass.sqrt().sum() + 0.1 / _CELLS).cumsum(0), (1, 0)) / 1.1
     goals = torch.linspace(0, 1, count, out=weight.new_empty(count))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
 from torchmc.functional.cells import group_sums, pattern_codes, row_blocks
 from torchmc.functional.inputs import ArrayLike, Rows, check_count, drop_weightless, scored_rows
-from torchmc.functional.smooth import NODES, locate, smooth_error
+from torchmc.functional.smooth import NODES, smooth_error
 
 MAX_SIMULATIONS = 100_000
-_DRAWS_PER_GROUP = 4000
+_DRAWS, _DRAWS_PER_GROUP = 50_000, (250, 2000)
 _BATCH = 100
 
 
@@ -34,6 +34,10 @@ def in_canonical_order(rows: Rows) -> Rows:
     return rows.take(key.argsort())
 
 
+def nearest_node(probs: Tensor, nodes: int) -> Tensor:
+    return (probs * (nodes - 1)).round_().long()
+
+
 class CalibratedLabels:
     """Residuals of labels drawn from the scores of float64 rows, summed by group and mesh node.
 
@@ -49,10 +53,6 @@ class CalibratedLabels:
         )
         self.typical_weight = squares / self.total
         self.standard_error = self.variance.sqrt() / self.total
-        # The mesh resolves the smallest noise floor, which is a few standard errors wide.
-        finest = self.standard_error.nan_to_num(1).clamp(min=1 / NODES).min().item()
-        self.nodes = min(NODES, 2 ** max(6, math.ceil(-math.log2(finest))) + 1)
-
         chosen, stands_for = self._stand_ins(rows.groups, variance)
         by_score = rows.score[chosen].argsort(stable=True)
         chosen, stands_for = chosen[by_score], stands_for[by_score]
@@ -64,40 +64,45 @@ class CalibratedLabels:
 
         groups = rows.groups[chosen]
         scale = (self.variance / group_sums(groups, variance)[0]).sqrt() / self.total
-        group, self.row = groups.T.nonzero().T.contiguous()
-        left, share = locate(score, self.nodes)
-        size = jump[self.row] * scale[group]
-        self.shares = (size * (1 - share[self.row])).float(), (size * share[self.row]).float()
-        bags = torch.arange(groups.shape[1] * (self.nodes - 1), device=score.device)
-        self.starts = torch.searchsorted(group * (self.nodes - 1) + left[self.row], bags)
+        self.score = score
+        self.group, self.row = groups.T.contiguous().nonzero().T.contiguous()
+        self.size = (jump[self.row] * scale[self.group]).float()
 
     def _stand_ins(self, groups: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Sample rows in proportion to their largest share of any group's variance."""
-        demand = (_DRAWS_PER_GROUP / self.variance.clamp(min=1e-30)).float()
-        blocks = row_blocks(*groups.shape, groups.device)
+        draws = min(max(_DRAWS // groups.shape[1], _DRAWS_PER_GROUP[0]), _DRAWS_PER_GROUP[1])
+        demand = (draws / self.variance.clamp(min=1e-30)).float()
+        blocks = row_blocks(groups.shape[0], groups.shape[1], groups.device)
         chance = torch.cat([(groups[block] * demand).amax(1) for block in blocks]) * variance
         passed = chance.clamp_(max=1).cumsum(0).add_(0.5).floor_()
         chosen = passed.diff(prepend=passed.new_zeros(1)).nonzero()[:, 0]
         return chosen, 1 / chance[chosen]
 
-    def draw(self, simulations: int, seed: int) -> Iterator[Tensor]:
-        """Batches of ``(S, G, nodes)`` mean residuals, ``simulations`` in all."""
+    def draw(self, simulations: int, seed: int, nodes: int) -> Iterator[Tensor]:
+        """Batches of ``(S, G, nodes)`` mean residuals, each row at its nearest node."""
         generator = torch.Generator(self.chance.device).manual_seed(seed)
         empty = torch.where(self.total > 0, 0, math.nan).float()[:, None]
-        batch = max(8, min(_BATCH, 2**25 // max(self.chance.shape[0], self.starts.shape[0])))
+        bags = torch.arange(empty.shape[0] * nodes, device=empty.device)
+        place = self.group * nodes + nearest_node(self.score, nodes)[self.row]
+        starts = torch.searchsorted(place, bags)
+        batch = max(8, min(_BATCH, 2**23 // max(self.chance.shape[0], bags.shape[0])))
         for done in range(0, simulations, batch):
             count = min(batch, simulations - done)
             draws = self.chance.new_empty(self.chance.shape[0], count).uniform_(generator=generator)
             surprise = draws.lt_(self.chance).sub_(self.chance)
-            left, right = (
-                embedding_bag(
-                    self.row, surprise, self.starts, mode="sum", per_sample_weights=share
-                ).view(-1, self.nodes - 1, count)
-                for share in self.shares
+            # A sparse product: each bag sums the rows of one group at one node.
+            sums = embedding_bag(
+                self.row, surprise, starts, mode="sum", per_sample_weights=self.size
             )
-            sums = pad(left, (0, 0, 0, 1))
-            sums[:, 1:] += right
-            yield sums.permute(2, 0, 1).contiguous().add_(empty)
+            yield sums.T.contiguous().view(count, -1, nodes).add_(empty)
+
+    def smooth_errors(self, simulations: int, seed: int) -> Tensor:
+        """``(simulations, G)`` smECE."""
+        # The mesh resolves the smallest noise floor, which is a few standard errors wide.
+        finest = self.standard_error.nan_to_num(1).clamp(min=1 / NODES).min().item()
+        nodes = min(NODES, 2 ** max(6, math.ceil(-math.log2(finest))) + 1)
+        batches = self.draw(simulations, seed, nodes)
+        return torch.cat([smooth_error(residuals, tolerance=0.05) for residuals in batches])
 
 
 def noise_floor(
@@ -117,5 +122,4 @@ def noise_floor(
     """
     check_count("simulations", simulations, MAX_SIMULATIONS)
     rows = in_canonical_order(drop_weightless(scored_rows(probs, probs, groups, weight)))
-    draws = CalibratedLabels(rows).draw(simulations, seed)
-    return torch.cat([smooth_error(residuals, tolerance=0.01) for residuals in draws])
+    return CalibratedLabels(rows).smooth_errors(simulations, seed)

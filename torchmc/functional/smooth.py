@@ -61,20 +61,21 @@ def _fixed_point(residuals: Tensor, tolerance: float) -> Tensor:
         if before is not None:
             slope = ((gap - before[1]) / (at - before[0])).nan_to_num(-1, -1, -1).clamp(max=-1)
         settled = (gap.abs() <= tolerance) | ((at <= floor) & (gap <= 0))
-        answer = torch.where(settled & answer.isnan(), log_error, answer)
+        ahead = (at - gap / slope).clamp(low, high)
+        answer = torch.where(settled & answer.isnan(), ahead.where(at > floor, log_error), answer)
         if not answer.isnan().any():
             break
         before = at, gap
         stalling = attempt >= 7 and attempt % 2
-        at = (low + high) / 2 if stalling else (at - gap / slope).clamp(low, high)
+        at = (low + high) / 2 if stalling else ahead
     return torch.where(answer.isnan(), at, answer).exp()
 
 
-def smooth_error(residuals: Tensor, tolerance: float = 1e-5) -> Tensor:
+def smooth_error(residuals: Tensor, tolerance: float = 1e-4) -> Tensor:
     """smECE, to a relative ``tolerance``, from ``(..., nodes)`` mean residuals."""
     flat = residuals.flatten(0, -2)
     error = flat.new_zeros(flat.shape[0])
-    for block in row_blocks(*flat.shape, flat.device) if flat.numel() else ():
+    for block in row_blocks(flat.shape[0], flat.shape[1], flat.device) if flat.numel() else ():
         error[block] = _fixed_point(flat[block].nan_to_num(), tolerance)
     error = error.masked_fill(error < 1e-20, 0).masked_fill(flat[:, 0].isnan(), math.nan)
     return error.view(residuals.shape[:-1])

@@ -50,10 +50,19 @@ def _as_observations(rows: Rows) -> Tensor:
     return weight * (weight.sum() / (weight @ weight))
 
 
-def _label_noise(probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-    """The labels' variance over that of 0/1 labels: 1 for those, less for soft ones."""
-    observed = weight @ (target - probs).square() + 1
-    return (observed / (observed + weight @ (target * (1 - target)))).clamp(min=0.01)
+def _label_variances(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's squared residual, and what its label being 0 or 1 would add to that."""
+    return (target - probs).square(), target * (1 - target)
+
+
+def _label_noise(observed: Tensor, softness: Tensor) -> Tensor:
+    """The labels' variance over that of 0/1 labels, from the sums of those two."""
+    return ((observed + 1) / (observed + 1 + softness)).clamp(min=0.01)
+
+
+def _noise_of(rows: Rows) -> Tensor:
+    variances = _label_variances(rows.score.sigmoid(), rows.target)
+    return _label_noise(*(rows.weight_or_ones() @ variance for variance in variances))
 
 
 def _knot_count(weight: Tensor, typical: int, growth: float, most: int) -> int:
@@ -75,18 +84,32 @@ def _made_rising(values: Tensor, covariance: Tensor, least_rise: Tensor) -> Tens
     return values[0] + pad(values.diff().maximum(least_rise).cumsum(0), (1, 0))
 
 
-def fit_global_curve(rows: Rows) -> tuple[Tensor, Tensor]:
+def pool_by_score(rows: Rows, folds: int = 1) -> Tensor:
+    """``(folds, 6, cells)`` sums, which are all that the global curve needs.
+
+    Rows this close in score are pooled. Row i is in fold ``i % folds``.
+    """
+    low, high = squash(torch.stack(rows.score.aminmax()))
+    heaviest = 1 if rows.weight is None else rows.weight.max()
+    sums = rows.score.new_zeros(6, folds * _POOLS)
+    for block in row_blocks(rows.score.shape[0], 16, sums.device):
+        part = rows.take(block)
+        position, weight = squash(part.score), part.weight_or_ones() / heaviest
+        fold = torch.arange(block.start, block.stop, device=sums.device) % folds
+        cell = equal_cells(position, low, high, _POOLS)[0] + fold * _POOLS
+        variances = _label_variances(position.sigmoid(), part.target)
+        values = torch.stack([torch.ones_like(weight), weight, position, part.target, *variances])
+        sums.scatter_add_(1, cell.expand_as(values), values.mul_(weight))
+    return sums.view(6, folds, _POOLS).transpose(0, 1)
+
+
+def fit_global_curve(pools: Tensor) -> tuple[Tensor, Tensor]:
     """Knots and strictly rising values of the calibrated logit against the squashed one."""
-    position, weight = squash(rows.score), _as_observations(rows)
-    noise = _label_noise(position.sigmoid(), rows.target, weight)[None]
-    # Rows this close in score are pooled, which makes the fit's cost independent of N.
-    cell, _ = equal_cells(position, _POOLS)
-    mass, *sums = (
-        weight.new_zeros(_POOLS).scatter_add_(0, cell, values)
-        for values in (weight, weight * position, weight * rows.target)
-    )
-    position, target = (total[mass > 0] / mass[mass > 0] for total in sums)
-    weight, ones = mass[mass > 0], torch.ones_like(position)
+    mass, squares, position, target, observed, softness = pools[:, pools[0] > 0]
+    observations = mass.sum() / squares.sum()
+    noise = _label_noise(observed.sum() * observations, softness.sum() * observations)[None]
+    position, target, weight = position / mass, target / mass, mass * observations
+    ones = torch.ones_like(position)
 
     knots, _ = mesh = place_knots(position, weight, _knot_count(weight, 12, 0.2, most=40))
     base_rate = ((weight @ target + 0.5) / (weight.sum() + 1)).logit()
@@ -135,12 +158,12 @@ def _fit_terms(
     weight = rows.weight_or_ones()
     member = _members(rows.groups, pairs).contiguous()
     mass, squares = group_sums(member, weight, weight.square()).clamp(min=1e-12)
-    noise = _label_noise(rows.score.sigmoid(), rows.target, weight) * squares / mass
+    noise = _noise_of(rows) * squares / mass
     values, _ = fit_curves(
         rows._replace(groups=member), position, mesh, _GROUP_BELIEF, noise, start
     )
     curves = pad(values, (1, 0)).diff()
-    blocks = row_blocks(*member.shape, member.device)
+    blocks = row_blocks(member.shape[0], member.shape[1], member.device)
     moves = [_correction(position[block], member[block], mesh.knots, curves) for block in blocks]
     return values, rows.score + torch.cat(moves)
 
@@ -149,7 +172,7 @@ def _interacting_pairs(rows: Rows, share: Tensor) -> Tensor:
     """``(P, 2)`` pairs of groups whose shared rows are off by more than chance would allow."""
     probs, weight, count = rows.score.sigmoid(), rows.weight_or_ones(), rows.groups.shape[1]
     residual = (rows.target - probs) * weight
-    variance = _label_noise(probs, rows.target, weight) * probs * (1 - probs) * weight.square()
+    variance = _noise_of(rows) * probs * (1 - probs) * weight.square()
     sums = residual.new_zeros(2, count, count)
     for block in row_blocks(probs.shape[0], 2 * count, probs.device):
         centred = rows.groups[block].view(torch.uint8).to(share.dtype).sub_(share)

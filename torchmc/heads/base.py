@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -85,11 +85,13 @@ class Head(nn.Module):
             groups = as_groups(groups, rows, self.num_groups).to(logits.device)
         else:
             groups = logits.new_zeros((rows, 0), dtype=torch.bool)
-        if torch.compiler.is_compiling() or rows <= 4096:
+        if torch.compiler.is_compiling() or logits.requires_grad:
             return self._predict(logits.double(), groups).to(logits.dtype)
-        blocks = row_blocks(rows, max(16, self.num_groups // 4), logits.device)
-        parts = [self._predict(logits[block].double(), groups[block]) for block in blocks]
-        return torch.cat(parts).to(logits.dtype)
+        probs = torch.empty_like(logits)
+        with torch.inference_mode():  # which makes each small operation cheaper
+            for block in row_blocks(rows, max(16, self.num_groups // 4), logits.device):
+                probs[block] = self._predict(logits[block].double(), groups[block])
+        return probs
 
     def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
         """The ``(N,)`` probabilities that metrics score: of label 1, or of the predicted class."""
@@ -121,8 +123,8 @@ class Head(nn.Module):
         """Fit heads that share a ``_batch_key``."""
         return [head._solve(rows) for head in heads]
 
-    def _batch_key(self) -> Hashable:
-        return None
+    def _batch_key(self) -> tuple[object, ...]:
+        return ()
 
     def _read_logits(self, logits: Tensor) -> Tensor:
         return refuse_nan_logits(as_binary_logits(logits))
@@ -169,11 +171,10 @@ def fit_together(
     weight: ArrayLike = None,
 ) -> None:
     """Fit every head in place, those of one kind as a batch. An error changes none of them."""
-    batches: dict[Hashable, list[Head]] = {}
+    batches: dict[object, list[Head]] = {}
     for head in heads:
         batches.setdefault((type(head), head._batch_key()), []).append(head)
-    # Tables made in inference mode could not be trained through or loaded into later.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode():
         logits = as_tensor(logits, "logits")
         solved = []
         for batch in batches.values():
@@ -181,6 +182,8 @@ def fit_together(
             rows = first._read_rows(logits, target, groups if first.uses_groups else None, weight)
             tables = first._solve_batch(batch, rows)
             solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]
+    # Tables made in inference mode could not be trained through or loaded into later.
+    with torch.inference_mode(False), torch.no_grad():
         for head, fitted, rows in solved:
             if head.is_fitted:  # these described the earlier fit
                 head.groups, head.metadata = None, {}

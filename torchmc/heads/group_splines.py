@@ -16,6 +16,7 @@ from torchmc.functional.splines import (
     fit_corrections,
     fit_global_curve,
     global_logits,
+    pool_by_score,
 )
 from torchmc.heads.base import Head, Tables
 
@@ -101,7 +102,7 @@ class GroupSplines(Head):
         return Adjustments(names, counts.sum(1), scores, shift, counts)
 
     def _solve(self, rows: Rows) -> Tables:
-        knots, values = fit_global_curve(rows)
+        knots, values = fit_global_curve(pool_by_score(rows)[0])
         logits = global_logits(rows.score, knots, values)
         corrections, corrected = fit_corrections(rows._replace(score=logits))
         before, weight = logits.sigmoid(), rows.weight_or_ones()

@@ -1,6 +1,6 @@
 """The HJZ multicalibration head."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from torch import Tensor
@@ -66,7 +66,7 @@ class HJZ(Head):
             seed=int(seed),
         )
 
-    def _batch_key(self) -> Hashable:
+    def _batch_key(self) -> tuple[object, ...]:
         return self.settings["rounds"], self.settings["n_bins"], self.settings["include_all"]
 
     @classmethod

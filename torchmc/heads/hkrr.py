@@ -1,6 +1,6 @@
 """The HKRR multicalibration head."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from torch import Tensor
@@ -57,7 +57,7 @@ class HKRR(Head):
             include_all=bool(include_all),
         )
 
-    def _batch_key(self) -> Hashable:
+    def _batch_key(self) -> tuple[object, ...]:
         return self.settings["n_bins"], self.settings["include_all"]
 
     @classmethod

@@ -1,6 +1,6 @@
 """Any binary head, for a classifier with many classes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -46,7 +46,7 @@ class TopLabel(Head):
         probs = self.head(top_label(logits.double())[0], groups)
         return probs if logits.dtype == torch.float64 else probs.float()
 
-    def _batch_key(self) -> Hashable:
+    def _batch_key(self) -> tuple[object, ...]:
         return type(self.head), self.head._batch_key()
 
     def _read_rows(
