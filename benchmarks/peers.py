@@ -51,6 +51,7 @@ def fit_multicalibration(
             "iterations": 30,
         },
     }[algorithm]
-    members = [column.nonzero()[:, 0].tolist() for column in groups.T]
+    # Arrays of row numbers: with lists, its HJZ is more than ten times slower again.
+    members = [column.nonzero()[:, 0].numpy() for column in groups.T]
     scores, labels = probs.double().numpy(), target.numpy().astype(int)
     return lambda: MulticalibrationPredictor(algorithm).fit(scores, labels, members, settings)

@@ -13,7 +13,7 @@ _WORDS = {4: torch.int32, 8: torch.int64}
 
 def bin_index(probs: Tensor, n_bins: int) -> Tensor:
     """The equal-width bin of each float64 score; bins are closed on the left."""
-    return (probs * (n_bins * EDGE_SLACK)).long().clamp(0, n_bins - 1)
+    return (probs * (n_bins * EDGE_SLACK)).long().clamp_(0, n_bins - 1)
 
 
 def row_blocks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
@@ -48,7 +48,7 @@ def group_cell_sums(groups: Tensor, cell: Tensor, value: Tensor, cells: int) -> 
     if rows == 0 or num_groups == 0:
         return value.new_zeros(num_groups, cells)
     load = cell.numel() // cells  # wider patterns pay once their table is well filled
-    if num_groups == 1 or (load < 4 and num_groups * cell.numel() < 2**20):
+    if num_groups == 1 or num_groups * cell.numel() < (2**20 if load < 4 else 2**15):
         member = groups.T.to(value.dtype, memory_format=torch.contiguous_format)
         inside = (member[:, None] * value).flatten(1)
         index = cell.reshape(1, -1).expand(num_groups, -1)

@@ -32,12 +32,12 @@ def bin_means(probs: Tensor, values: Tensor, weight: Tensor, n_bins: int) -> Ten
 def fit_hkrr(rows: Rows, alphas: list[float], n_bins: int) -> list[Patches]:
     """Patches for each alpha, fitted side by side on rows whose score is a probability."""
     weight, device = rows.weight_or_ones(), rows.score.device
-    members = [column.nonzero()[:, 0] for column in rows.groups.T.contiguous()]
-    cohorts = [
-        (group, index, rows.target[index], weight[index], weight[index].sum() * _TIE / n_bins)
-        for group, index in enumerate(members)
-        if index.numel()
-    ]
+    cohorts = []
+    for group, column in enumerate(rows.groups.T.contiguous()):
+        if (index := column.nonzero()[:, 0]).numel():
+            mass = weight[: len(index)] if rows.weight is None else weight.index_select(0, index)
+            target = rows.target.index_select(0, index)
+            cohorts.append((group, index, target, mass, mass.sum() * _TIE / n_bins))
     running = list(range(len(alphas)))
     probs = rows.score.repeat(len(alphas), 1)
     patches: list[list[tuple[int, Tensor]]] = [[] for _ in alphas]
@@ -53,8 +53,8 @@ def fit_hkrr(rows: Rows, alphas: list[float], n_bins: int) -> list[Patches]:
             size, gap = probs.new_zeros(2, len(running), n_bins)
             size.scatter_add_(1, bins, mass.expand_as(bins))
             gap.scatter_add_(1, bins, residual).div_(size)
-            violated = (size >= alpha * share) & (gap.abs() >= least_gap)
-            slots = [slot for slot, found in enumerate(violated.any(1).tolist()) if found]
+            violated = (size >= alpha * share).logical_and_(gap.abs() >= least_gap)
+            slots = [slot for slot, found in enumerate(violated.tolist()) if any(found)]
             if slots:
                 shift = torch.where(violated, gap, 0)
                 probs.scatter_(1, index, scores.add_(shift.gather(1, bins)).clamp_(0, 1))
