@@ -155,9 +155,8 @@ def features() -> None:
             methods[f"depth {depth}"] = head(test.logits, groups(test.features))
         results += scores(methods, test._replace(target=test.truth), table=table, model=model)
     runs = pd.DataFrame(results)
-    for by in ("table", "model"):
-        show("Given features, not groups: worst-group smECE", errors_by(runs, by))
-        show("Expected log loss", runs.pivot_table("log loss", by, "method", sort=False))
+    show("Given features, not groups: worst-group smECE", errors_by(runs, "table"))
+    show("Expected log loss", runs.pivot_table("log loss", "table", "method", sort=False))
 
 
 if __name__ == "__main__":

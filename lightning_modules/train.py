@@ -1,10 +1,8 @@
 """``torchmc-train``: fit a model, calibrate it, and audit it on test rows before and after."""
 
-import textwrap
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.cli import (
@@ -22,10 +20,10 @@ from lightning_modules.models.classifier import (
     keep_best_epoch,
 )
 from lightning_modules.terminal import one_line_errors, quiet_lightning
-from torchmc import Audit, CalibrationCallback, Head
+from torchmc import CalibrationCallback, Head
 from torchmc.atomic import replacing
-from torchmc.findings import findings
 from torchmc.plots import plot_before_after
+from torchmc.wording import comparison
 
 COMMAND = "torchmc-train"
 DESCRIPTION = (
@@ -109,29 +107,6 @@ def train(cli: TrainCLI) -> None:
     print(f"\nThe head, the reports and the TensorBoard logs are in {folder}")
     print(f"\nTest rows, before and after {head!r}:\n")
     print(comparison(before, after))
-
-
-def comparison(before: Audit, after: Audit) -> str:
-    """A table of the groups, then the two verdicts."""
-    table = pd.DataFrame(
-        {
-            "rows": raw.rows,
-            "observed": raw.observed_rate,
-            "mean before": raw.mean_score,
-            "mean after": calibrated.mean_score,
-            "smECE before": f"{raw.smece:.3f}{'*' if raw.flagged else ' '}",
-            "smECE after": f"{calibrated.smece:.3f}{'*' if calibrated.flagged else ' '}",
-            "noise floor": calibrated.noise_floor,
-        }
-        for raw, calibrated in zip(findings(before), findings(after), strict=True)
-    ).set_axis([finding.name for finding in findings(before)])
-    lines = [
-        table.to_string(float_format="{:.3f}".format),
-        "* more than noise explains. The noise floor is what a calibrated model would score.",
-    ]
-    for when, audit in (("before", before), ("after", after)):
-        lines += ["", f"Verdict {when}: {audit.verdict}", textwrap.fill(audit.summary, 100)]
-    return "\n".join(lines)
 
 
 def main(args: ArgsType = None) -> None:

@@ -76,7 +76,7 @@ def test_findings_match_direct_computation():
         (result.p_value.isnan(), torch.tensor([True, False, False, False])),
     ]:
         torch.testing.assert_close(found, expected, equal_nan=True)
-    assert result.to_frame()["group"].tolist() == [*"abcd", "everyone"]
+    assert result.to_frame()["group"].tolist() == [*"abcd", "Everyone"]
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["groups"][0]["smece"] is None
     assert '"b" (too low by' in " ".join(str(result).split())
 

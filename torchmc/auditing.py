@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchmc import wording
+from torchmc.findings import EVERYONE
 from torchmc.functional.binned import bin_tally, binned_error
 from torchmc.functional.cells import group_sums
 from torchmc.functional.inputs import (
@@ -66,8 +67,7 @@ class Audit(Findings):
     Attributes:
         overall: The findings for the whole population.
         reliability: The curves of the groups and, last, of everyone.
-        culprits: The groups that are still off after a global recalibration, worst first, each
-            with the mean of score minus outcome that then remains.
+        culprits: The groups that are still off after a global recalibration, worst first.
     """
 
     names: list[str]
@@ -96,7 +96,7 @@ class Audit(Findings):
         }
         return [
             {"group": name, **{key: values[index] for key, values in columns.items()}}
-            for index, name in enumerate([*self.names, "everyone"])
+            for index, name in enumerate([*self.names, EVERYONE])
         ]
 
     def to_frame(self) -> "pd.DataFrame":

@@ -28,8 +28,8 @@ class Finding(NamedTuple):
 def findings(audit: "Audit") -> list[Finding]:
     """G + 1 findings, with the whole population last."""
     return [
-        Finding(name, record["count"], *(record[field] for field in Finding._fields[2:]))
-        for name, record in zip([*audit.names, EVERYONE], audit.records(), strict=True)
+        Finding(record["group"], record["count"], *(record[name] for name in Finding._fields[2:]))
+        for record in audit.records()
     ]
 
 

@@ -4,10 +4,13 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
+from torchmc.findings import Finding, findings, worst_groups
+
 if TYPE_CHECKING:
     from torchmc.auditing import Audit
 
 _MOST_NAMED = 5
+_MOST_COMPARED = 20
 
 
 class Culprit(NamedTuple):
@@ -82,26 +85,56 @@ def summary(audit: "Audit") -> str:
     return " ".join(sentences)
 
 
+def _wrapped(audit: "Audit") -> str:
+    return textwrap.fill(summary(audit), 100, break_on_hyphens=False)
+
+
+def _cells(group: Finding, *figures: float) -> list[str]:
+    name = group.name if group.name.isprintable() else repr(group.name)
+    return [name, f"{group.rows:,}", *("-" if math.isnan(x) else f"{x:.3f}" for x in figures)]
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    """Lines with a name on the left, figures in columns, and a remark at the end."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), remark]).rstrip()
+        for name, *cells, remark in table
+    ]
+
+
 def report(audit: "Audit") -> str:
     """A table of the groups, then the summary."""
-    headings = {
-        "mean_score": "mean score",
-        "observed_rate": "observed",
-        "ece": "ECE",
-        "smece": "smECE",
-        "noise_floor": "noise floor",
-        "p_value": "p-value",
-    }
-    table = [["group", "rows", *headings.values(), ""]]
-    culprits = {culprit.name for culprit in audit.culprits}
-    for record in audit.records():
-        figures = ("-" if math.isnan(record[key]) else f"{record[key]:.3f}" for key in headings)
-        name = record["group"] if record["group"].isprintable() else repr(record["group"])
-        mark = "off once recalibrated" if record["group"] in culprits else ""
-        table.append([name, f"{record['count']:,}", *figures, "off" if record["flagged"] else mark])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), mark]).rstrip()
-        for name, *cells, mark in table
-    ]
-    return "\n".join([*lines, "", textwrap.fill(summary(audit), 100, break_on_hyphens=False)])
+    headings = ["mean score", "observed", "ECE", "smECE", "noise floor", "p-value"]
+    table, culprits = [["group", "rows", *headings, ""]], {c.name for c in audit.culprits}
+    for row in findings(audit):
+        figures = (
+            row.mean_score,
+            row.observed_rate,
+            row.ece,
+            row.smece,
+            row.noise_floor,
+            row.p_value,
+        )
+        remark = "off" if row.flagged else "off once recalibrated" * (row.name in culprits)
+        table.append([*_cells(row, *figures), remark])
+    return "\n".join([*_aligned(table), "", _wrapped(audit)])
+
+
+def comparison(before: "Audit", after: "Audit") -> str:
+    """The worst groups and everyone, in two audits of the same rows; then both verdicts."""
+    headings = ["mean before", "after", "observed", "smECE before", "after", "noise floor"]
+    table, shown = [["group", "rows", *headings, ""]], worst_groups([before, after], _MOST_COMPARED)
+    pairs = list(zip(findings(before), findings(after), strict=True))
+    for old, new in (pairs[index] for index in [*shown, -1]):
+        means = old.mean_score, new.mean_score, old.observed_rate
+        remark = {(1, 0): "mended", (1, 1): "still off", (0, 1): "now off"}
+        cells = _cells(old, *means, old.smece, new.smece, new.noise_floor)
+        table.append([*cells, remark.get((old.flagged, new.flagged), "")])
+    lines = _aligned(table)
+    if hidden := len(before.names) - len(shown):
+        lines.append(f"({hidden:,} more groups have smaller errors or no rows.)")
+    lines.append("The noise floor is the smECE that a calibrated model would show on these rows.")
+    for when, audit in (("before", before), ("after", after)):
+        lines += ["", f"Verdict {when}: {audit.verdict}", _wrapped(audit)]
+    return "\n".join(lines)

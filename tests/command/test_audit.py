@@ -36,7 +36,7 @@ def test_json_is_the_audit_of_masks_built_by_hand(scores, run):
 def test_check_is_a_release_gate(scores, run):
     assert "job=retired" in run(f"{AUDIT} --groups job --check", status=1)
     assert "Leave" in run(f"{AUDIT.replace('score score', 'score truth')} --groups job --check")
-    assert "everyone" in run(AUDIT)
+    assert "Everyone" in run(AUDIT)
 
 
 def test_every_form_of_a_file_gives_the_same_audit(tmp_path, run):

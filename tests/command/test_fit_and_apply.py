@@ -19,7 +19,7 @@ FIT = "fit scores.csv --score score --label label -o head"
 def test_from_a_spreadsheet_to_onnx_runtime(scores, run):
     printed = run(f"{FIT} --groups job age:40")
     assert "on 1,500 rows" in printed
-    assert "Verdict: multicalibrate before" in printed
+    assert "Verdict before: multicalibrate" in printed
     new = scores[:300].drop(columns="label").rename(columns=str.upper)
     new.to_excel("new.xlsx", index=False, engine="openpyxl")
     run("apply head new.xlsx -o out.xlsx")

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchmc import heads
-from torchmc.auditing import Audit, audit
+from torchmc.auditing import audit
 from torchmc.command.grouping import assign, declare, fit_groups
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_labelled
-from torchmc.findings import worst_groups
+from torchmc.wording import comparison
 
 
 def run(options: Namespace) -> int:
@@ -67,7 +67,11 @@ def run(options: Namespace) -> int:
     else:
         print(f"Fitted {head!r} on {len(fitted_on):,} rows and saved it as {options.output}.")
         if stages:
-            print(_comparison(*stages["before"], *stages["after"]))
+            (before, loss_before), (after, loss_after) = stages.values()
+            print(f"\nOn {len(held_out):,} held-out rows:\n\n{comparison(before, after)}")
+            print(f"\nLog loss: {loss_before:.4f} before, {loss_after:.4f} after.")
+            if loss_after > loss_before:
+                print("On these rows the head did not lower the log loss.")
     return 0
 
 
@@ -105,38 +109,3 @@ def _log_loss(probs: Tensor, outcomes: Tensor, weight: Tensor | None) -> float:
     safe = probs.double().clamp(1e-15, 1 - 1e-15)
     losses = torch.nn.functional.binary_cross_entropy(safe, outcomes.double(), reduction="none")
     return float(np.average(losses.numpy(), weights=None if weight is None else weight.numpy()))
-
-
-def _comparison(before: Audit, loss_before: float, after: Audit, loss_after: float) -> str:
-    shown = worst_groups([before, after], limit=20)
-    width = max([len("everyone"), *(len(before.names[index]) for index in shown)])
-
-    def line(name: str, rows: Any, *errors: Any) -> str:
-        return f"{name:<{width}} {int(rows):>10,}" + "".join(f" {float(e):>12.4f}" for e in errors)
-
-    subject = "smECE of the top label's confidence" if before.top_label else "smECE"
-    overall = before.overall
-    lines = [
-        f"\n{subject} on {int(overall.count):,} held-out rows:",
-        f"{'group':<{width}} {'rows':>10} {'before':>12} {'after':>12} {'noise floor':>12}",
-        line(
-            "everyone", overall.count, overall.smece, after.overall.smece, after.overall.noise_floor
-        ),
-        *(
-            line(
-                before.names[i],
-                before.count[i],
-                before.smece[i],
-                after.smece[i],
-                after.noise_floor[i],
-            )
-            for i in shown
-        ),
-    ]
-    if len(shown) < len(before.names):
-        lines.append(f"({len(before.names) - len(shown):,} more groups are in --json)")
-    lines.append(f"\nLog loss: {loss_before:.4f} before, {loss_after:.4f} after.")
-    lines.append(f"Verdict: {before.verdict} before, {after.verdict} after.")
-    if loss_after > loss_before:
-        lines.append("On these rows the head did not lower the log loss.")
-    return "\n".join(lines)
