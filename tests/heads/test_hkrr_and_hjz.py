@@ -100,3 +100,8 @@ def test_a_sampling_adversary_picks_signs_in_proportion_to_their_weights(adversa
 def test_hjz_moves_hard_scores():
     logits = torch.full((10,), -math.inf)
     assert mc.HJZ().fit(logits, torch.ones(10))(logits).min() > 0.05
+
+
+def test_hjz_refuses_a_game_too_large_to_hold():
+    with pytest.raises(ValueError, match="rounds x bins x groups"):
+        mc.HJZ(rounds=1000, n_bins=1000).fit([0.0], [1], torch.ones(1, 4096))

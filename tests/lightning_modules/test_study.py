@@ -264,3 +264,9 @@ def test_every_study_builds_and_agrees_with_its_training_configs(config, small_d
             }
             in_study = {"backbone": "mlp"} | model.cell(0.4, 15).settings
             assert in_study == alone["model"] | sizes
+
+
+def test_predictions_stored_in_format_1_are_still_found():
+    key = BaseModel("svm", {"alpha": 0.01}).cell(0.4, 15).key("simulated")
+    record = Store(Path(__file__).parent / "format_1").get(key)
+    assert (record.tensors["test"].tolist(), record.seconds) == ([-1.5, 2.0], 3.0)

@@ -10,7 +10,8 @@ from torchmc.functional.inputs import MAX_BINS, Rows, check_count, with_everyone
 from torchmc.heads.base import Head, Tables
 from torchmc.heads.hkrr import audited_rows
 
-MAX_ROUNDS = 10_000
+MAX_ROUNDS = 1000
+MAX_CHOICES = 10_000_000  # rounds times cells
 
 
 class HJZ(Head):
@@ -73,6 +74,8 @@ class HJZ(Head):
     def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
         players = [Players(*(head.settings[name] for name in Players._fields)) for head in heads]
         rounds, n_bins = heads[0].settings["rounds"], heads[0].settings["n_bins"]
+        if rounds * n_bins * rows.groups.shape[1] > MAX_CHOICES:
+            raise ValueError(f"HJZ's rounds x bins x groups must not exceed {MAX_CHOICES:,}")
         fits = fit_hjz(audited_rows(heads[0], rows), players, rounds, n_bins)
         return [moves._asdict() for moves in fits]
 
