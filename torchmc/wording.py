@@ -128,7 +128,7 @@ def comparison(before: "Audit", after: "Audit") -> str:
     pairs = list(zip(findings(before), findings(after), strict=True))
     for old, new in (pairs[index] for index in [*shown, -1]):
         means = old.mean_score, new.mean_score, old.observed_rate
-        remark = {(1, 0): "mended", (1, 1): "still off", (0, 1): "now off"}
+        remark = {(1, 0): "was off", (1, 1): "still off", (0, 1): "now off"}
         cells = _cells(old, *means, old.smece, new.smece, new.noise_floor)
         table.append([*cells, remark.get((old.flagged, new.flagged), "")])
     lines = _aligned(table)

@@ -139,7 +139,7 @@ def test_reliability_is_kernel_regression_with_a_pointwise_band():
     logits, target, _ = miscalibrated(400)
     p, y = logits.sigmoid().double().numpy(), target.numpy()
     curves = reliability(p, y)
-    kernel = reflected_kernel(curves.mesh.numpy(), p, curves.smece.item())
+    kernel = reflected_kernel(curves.mesh.numpy(), p, min(curves.smece.item(), 0.05))
     assert curves.density[0].numpy() == pytest.approx(kernel.mean(1), abs=1e-3)
     assert curves.rate[0].numpy() == pytest.approx(kernel @ y / kernel.sum(1), abs=1e-3)
     margin = 1.96 * np.sqrt(kernel**2 @ (p * (1 - p))) / kernel.sum(1)

@@ -75,8 +75,8 @@ def test_the_demo_looks_calibrated_overall_but_needs_multicalibrating(
     assert "Verdict before: multicalibrate" in printed
     assert "Verdict after: leave" in printed
     rows = {line.split()[0]: line for line in printed.splitlines() if line.strip()}
-    assert "*" in rows["rural"]
-    assert "*" not in rows["Everyone"] + rows["women"]
+    assert rows["rural"].endswith("was off")
+    assert "off" not in rows["Everyone"] + rows["women"]
     assert {"before.html", "after.html", "before_after.png"} < {path.name for path in RUN.iterdir()}
 
     # The checkpoint and the head are all that serving needs.

@@ -12,7 +12,7 @@ from torchmc.functional.tally import mean_residuals, tally
 
 NODES = 1025
 _NARROWEST = 1e-3
-_NARROWEST_DRAWN = 0.01
+_DRAWN_WIDTHS = 0.01, 0.05  # narrower is jagged, and wider bends the diagonal itself
 
 
 def locate(probs: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
@@ -133,7 +133,7 @@ def reliability_curves(rows: Rows, residuals: Tensor, smece: Tensor) -> Reliabil
         masses[1] += group_cell_sums(part.groups, cell, shares * variance, NODES)
     total = masses[0].sum(1, keepdim=True)
     nodes = torch.linspace(0, 1, NODES, dtype=total.dtype, device=total.device)
-    width, mesh = smece.clamp(min=_NARROWEST_DRAWN), nodes[::4]
+    width, mesh = smece.clamp(*_DRAWN_WIDTHS), nodes[::4]
 
     def smoothed(mass: Tensor, width: Tensor) -> Tensor:
         return _blur(_cosine_spectrum(mass), width)[:, :NODES:4] * 2 * (NODES - 1)
@@ -153,7 +153,7 @@ def reliability_curves(rows: Rows, residuals: Tensor, smece: Tensor) -> Reliabil
 def reliability(
     probs: ArrayLike, target: ArrayLike, groups: ArrayLike = None, *, weight: ArrayLike = None
 ) -> Reliability:
-    """The curves of a reliability diagram, smoothed at each group's smECE (at least 0.01).
+    """The curves of a reliability diagram, smoothed at each group's smECE, kept in [0.01, 0.05].
 
     Arguments are those of :func:`smooth_ece`; without ``groups`` there is one curve.
 
