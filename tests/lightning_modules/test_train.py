@@ -87,7 +87,7 @@ def test_the_demo_looks_calibrated_overall_but_needs_multicalibrating(
     groups = head.groups(data.frame.iloc[test])
     served = torchmc.Calibrated(model, head)(data.inputs(test), groups=groups).detach()
     error = torchmc.functional.smooth_ece(served, data.target[test], groups)
-    assert float(rows["rural"].split()[-2]) == pytest.approx(error[2].item(), abs=1e-3)
+    assert float(rows["rural"].split()[6]) == pytest.approx(error[2].item(), abs=1e-3)
 
 
 def test_credit_default_logs_every_scalar_for_all_groups(real_data, tmp_path, monkeypatch):
