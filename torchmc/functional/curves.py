@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc.functional.cells import group_sums, row_blocks
+from torchmc.functional.cells import row_blocks
 from torchmc.functional.evidence import Belief, Shrinkage
 from torchmc.functional.inputs import Rows
 from torchmc.functional.knots import Mesh, smooth_basis
@@ -57,7 +57,13 @@ class Curves(NamedTuple):
 
 
 def fit_curves(
-    rows: Rows, position: Tensor, mesh: Mesh, belief: Belief, noise: Tensor, start: Tensor
+    rows: Rows,
+    position: Tensor,
+    mesh: Mesh,
+    belief: Belief,
+    mass: Tensor,
+    noise: Tensor,
+    start: Tensor,
 ) -> Curves:
     """For each group, the curve of ``position`` to add to its rows' logits.
 
@@ -66,11 +72,11 @@ def fit_curves(
     Args:
         rows: Their last group is everyone. The others act through centred membership, so that
             moving a group leaves the mean alone.
+        mass: ``(T,)`` each group's total weight.
         noise: ``(T,)`` the variance of each group's residual sum over what the log loss implies.
         start: ``(T, K)`` a first guess.
     """
     basis, kind, scale = smooth_basis(mesh)
-    mass = group_sums(rows.groups, rows.weight_or_ones())[0]
     centring = torch.ones_like(mass).diag()
     centring[-1, :-1] = -mass[:-1] / mass[-1]
     prior, likelihood = (

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmc.functional.cells import EDGE_SLACK, bin_index, group_cell_sums
 from torchmc.functional.inputs import Rows
+from torchmc.functional.logistic import finite
 
 LEARNERS = ("hedge", "optimistic_hedge", "prod", "gradient_descent")
 ADVERSARIES = ("best_response", "hedge", "optimistic_hedge")
@@ -37,9 +38,7 @@ class Moves(NamedTuple):
 
 
 def _start(logits: Tensor, on_probs: bool) -> Tensor:
-    if on_probs:
-        return logits.sigmoid()
-    return torch.where(logits.abs() > 1e38, logits.sign() * _CERTAIN, logits)
+    return logits.sigmoid() if on_probs else finite(logits, _CERTAIN)
 
 
 def _move(learner: str, step: float, direction: float) -> float:

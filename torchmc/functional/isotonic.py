@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 
 def _prune_corners(x: Tensor, y: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Drop each point that is not under its neighbours' chord, while that halves the work."""
+    """Drop each point that is not under its neighbours' chord, while a quarter of them go."""
     while x.shape[0] > 2:
         slope = y.diff() / x.diff()
         keep = pad(slope[:-1] < slope[1:], (1, 1), value=True).nonzero()[:, 0]
@@ -37,7 +37,7 @@ def _lower_hull(x: Tensor, y: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Te
     return x, y, index
 
 
-def monotone_blocks(target: Tensor, weight: Tensor | None, ends: Tensor) -> tuple[Tensor, Tensor]:
+def _monotone_blocks(target: Tensor, weight: Tensor | None, ends: Tensor) -> tuple[Tensor, Tensor]:
     """The least-squares non-decreasing fit to ordered float64 rows.
 
     ``ends`` holds the counts of rows after which the fit may step, the last being N.
@@ -62,7 +62,7 @@ def fit_isotonic(probs: Tensor, target: Tensor, weight: Tensor | None) -> tuple[
     # As in scikit-learn, scores within float64's resolution are ties.
     ends = pad(probs.diff() >= 1e-15, (0, 1), value=True).nonzero()[:, 0] + 1
     weight = None if weight is None else weight.index_select(0, order)
-    bounds, values = monotone_blocks(target.index_select(0, order), weight, ends)
+    bounds, values = _monotone_blocks(target.index_select(0, order), weight, ends)
     knots = torch.stack([probs[bounds[:-1]], probs[bounds[1:] - 1]], 1).flatten()
     distinct = pad(knots.diff() > 0, (1, 0), value=True)
     return knots[distinct], values.clamp(0, 1).repeat_interleave(2)[distinct]

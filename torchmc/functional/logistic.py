@@ -82,5 +82,5 @@ def infinity_stand_in(logits: Tensor) -> Tensor:
     return logits.nan_to_num(posinf=0, neginf=0).abs().max().clamp(min=16.7)
 
 
-def finite(logits: Tensor, stand_in: Tensor) -> Tensor:
+def finite(logits: Tensor, stand_in: Tensor | float) -> Tensor:
     return torch.where(logits.abs() > 1e38, logits.sign() * stand_in, logits)

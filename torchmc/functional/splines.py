@@ -114,7 +114,8 @@ def fit_global_curve(pools: Tensor) -> tuple[Tensor, Tensor]:
     knots, _ = mesh = place_knots(position, weight, _knot_count(weight, 12, 0.2, most=40))
     base_rate = ((weight @ target + 0.5) / (weight.sum() + 1)).logit()
     pooled = Rows(position, target, ones.bool()[:, None], weight)
-    curve = fit_curves(pooled, position, mesh, _GLOBAL_BELIEF, noise, (base_rate - knots)[None])
+    flat = (base_rate - knots)[None]
+    curve = fit_curves(pooled, position, mesh, _GLOBAL_BELIEF, weight.sum()[None], noise, flat)
     free = knots + curve.values[0]
     values = _made_rising(free, curve.covariance, _LEAST_SLOPE * knots.diff())
     # Flattening a dip must not move the mean probability.
@@ -160,7 +161,7 @@ def _fit_terms(
     mass, squares = group_sums(member, weight, weight.square()).clamp(min=1e-12)
     noise = _noise_of(rows) * squares / mass
     values, _ = fit_curves(
-        rows._replace(groups=member), position, mesh, _GROUP_BELIEF, noise, start
+        rows._replace(groups=member), position, mesh, _GROUP_BELIEF, mass, noise, start
     )
     curves = pad(values, (1, 0)).diff()
     blocks = row_blocks(member.shape[0], member.shape[1], member.device)

@@ -137,7 +137,7 @@ class Head(nn.Module):
     def _store(self, tables: Tables, rows: Rows) -> None:
         for name, table in tables.items():
             setattr(self, name, table.clone(memory_format=torch.contiguous_format))
-        self.columns = rows.score.new_zeros(1 + rows.groups.shape[1] * self.uses_groups)
+        self.columns = rows.score.new_zeros(1 + rows.groups.shape[1])
 
     def _check_ready(self, logits: Tensor) -> None:
         if not self.is_fitted:
