@@ -38,9 +38,7 @@ def candidates(platt_on_probabilities: bool) -> list[Candidate]:
 
 def code_version() -> str:
     """A hash of the code behind the scores, so that results of two versions never mix."""
-    library = Path(torchmc.__file__).parent
-    patterns = ("functional/*.py", "heads/*.py", "sweeping.py")
-    return hash_files([Path(__file__), *(p for found in patterns for p in library.glob(found))])
+    return hash_files([Path(__file__), *Path(torchmc.__file__).parent.rglob("*.py")])
 
 
 def _sweep(heads: list[torchmc.Head], rows: dict[str, Rows]) -> tuple[torchmc.Sweep, Rows]:

@@ -3,6 +3,7 @@
 import errno
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -157,6 +158,16 @@ def test_a_change_redoes_exactly_what_depends_on_it(work, monkeypatch, change, t
     resumed = study(**changed).run()
     assert (work.count("train"), work.count("score")) == (trained, scored)
     pd.testing.assert_frame_equal(resumed, study(out="fresh", **changed).run())
+
+
+def test_an_edit_anywhere_in_the_library_changes_the_code_version(tmp_path, monkeypatch):
+    library = shutil.copytree(Path(torchmc.__file__).parent, tmp_path / "library")
+    monkeypatch.setattr(torchmc, "__file__", str(library / "__init__.py"))
+    files, versions = list(library.rglob("*.py")), {scoring.code_version()}
+    for file in files:
+        file.write_bytes(file.read_bytes() + b"# edited")
+        versions.add(scoring.code_version())
+    assert len(versions) == len(files) + 1
 
 
 def test_editing_your_own_model_trains_it_again(work, monkeypatch):
