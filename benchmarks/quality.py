@@ -18,8 +18,8 @@ from tqdm import tqdm
 import torchmc
 from benchmarks import peers, problems
 from benchmarks.problems import MODELS, TUNING_TABLES, UNSEEN_TABLES, Problem, Split
+from torchmc._ops.tally import worst
 from torchmc.functional import smooth_ece
-from torchmc.functional.tally import worst
 
 TABLES = TUNING_TABLES + UNSEEN_TABLES
 SEEDS = range(3)

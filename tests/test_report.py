@@ -8,7 +8,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 import torchmc
 from tests.test_plots import simulated
-from torchmc import report
+from torchmc._audit import report
 
 AWKWARD = [
     "<script>alert(1)</script>",

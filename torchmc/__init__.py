@@ -7,8 +7,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from torchmc import functional
-    from torchmc.auditing import Audit, audit
-    from torchmc.callback import CalibrationCallback
+    from torchmc._audit.auditing import Audit, audit
+    from torchmc._integrations.lightning import CalibrationCallback
+    from torchmc._workflow.sweeping import Sweep, paper_grid, sweep
     from torchmc.groups import Groups
     from torchmc.heads import (
         HJZ,
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
         load,
     )
     from torchmc.metrics import GroupECE, GroupSmoothECE
-    from torchmc.sweeping import Sweep, paper_grid, sweep
 
 __all__ = [
     "HJZ",
@@ -56,11 +56,11 @@ __all__ = [
 
 # Names load on first use, so `--help` needs no torch and serving needs no Lightning.
 _HOMES = {
-    "auditing": ("Audit", "audit"),
-    "callback": ("CalibrationCallback",),
+    "_audit.auditing": ("Audit", "audit"),
+    "_integrations.lightning": ("CalibrationCallback",),
     "groups": ("Groups",),
     "metrics": ("GroupECE", "GroupSmoothECE"),
-    "sweeping": ("Sweep", "paper_grid", "sweep"),
+    "_workflow.sweeping": ("Sweep", "paper_grid", "sweep"),
 }
 
 

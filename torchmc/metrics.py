@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchmc.functional.binned import bin_tally, binned_error
-from torchmc.functional.inputs import (
+from torchmc._errors.binned import bin_tally, binned_error
+from torchmc._errors.smooth import NODES, node_tally, smooth_error
+from torchmc._inputs.rows import (
     FAULTS,
     MAX_BINS,
     MAX_GROUPS,
@@ -20,8 +21,7 @@ from torchmc.functional.inputs import (
     raise_faults,
     unchecked_rows,
 )
-from torchmc.functional.smooth import NODES, node_tally, smooth_error
-from torchmc.functional.tally import DIGITS, mean_residuals, worst
+from torchmc._ops.tally import DIGITS, mean_residuals, worst
 
 Reduction = Literal["max", "mean", "none"]
 

@@ -16,10 +16,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from torchmc.findings import SPARSE, Finding, axis_labels, findings, worst_groups
+from torchmc._audit.findings import SPARSE, Finding, axis_labels, findings, worst_groups
 
 if TYPE_CHECKING:
-    from torchmc.auditing import Audit
+    from torchmc._audit.auditing import Audit
     from torchmc.heads.group_splines import Adjustments
 
 INK, MUTED, BAND, FINE, OFF = "#1f2933", "#66737f", "#dde3e9", "#1f6fb2", "#d1401f"

@@ -18,8 +18,8 @@ from tests.callback.toys import (
     trainer_for,
 )
 from torchmc import CalibrationCallback, PlattScaling
-from torchmc.callback import collecting
-from torchmc.callback.reading import Batch
+from torchmc._integrations.lightning import collecting
+from torchmc._integrations.lightning.reading import Batch
 
 X, Y, GROUPS = COLUMNS = rows(257)  # the last batch has one row
 WEIGHT = torch.arange(257.0) % 3

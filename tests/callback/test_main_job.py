@@ -28,7 +28,7 @@ from tests.callback.toys import (
     trainer_for,
 )
 from torchmc import CalibrationCallback, PlattScaling
-from torchmc.callback import reporting
+from torchmc._integrations.lightning import reporting
 
 
 def test_the_event_file_holds_every_scalar_diagram_and_table():

@@ -7,11 +7,11 @@ from torch.nn.functional import binary_cross_entropy
 
 from tests.examples import calibrated, draw, miscalibrated
 from torchmc import GroupSplines
+from torchmc._inputs.rows import Rows
+from torchmc._solvers.logistic import log_loss
+from torchmc._solvers.splines.curves import Likelihood
+from torchmc._solvers.splines.knots import along
 from torchmc.functional import smooth_ece
-from torchmc.functional.curves import Likelihood
-from torchmc.functional.inputs import Rows
-from torchmc.functional.knots import along
-from torchmc.functional.logistic import log_loss
 
 
 def excess_loss(probs, truth):

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import pyarrow as pa
 
-from torchmc.auditing import audit
+from torchmc._audit.auditing import audit
 from torchmc.command.grouping import assign, declare, fit_groups
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_labelled

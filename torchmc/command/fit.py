@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchmc import heads
-from torchmc.auditing import audit
+from torchmc._audit.auditing import audit
+from torchmc._audit.wording import comparison
 from torchmc.command.grouping import assign, declare, fit_groups
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_labelled
-from torchmc.wording import comparison
 
 
 def run(options: Namespace) -> int:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from torchmc.functional.cells import row_blocks
-from torchmc.functional.inputs import (
+from torchmc._inputs.rows import (
     ArrayLike,
     Rows,
     as_binary_logits,
@@ -18,6 +17,7 @@ from torchmc.functional.inputs import (
     fitting_rows,
     refuse_nan_logits,
 )
+from torchmc._ops.cells import row_blocks
 
 if TYPE_CHECKING:
     from torchmc.groups import Groups

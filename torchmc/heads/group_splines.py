@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchmc.functional.cells import group_cell_sums
-from torchmc.functional.inputs import Rows, name_groups
-from torchmc.functional.splines import (
+from torchmc._inputs.rows import Rows, name_groups
+from torchmc._ops.cells import group_cell_sums
+from torchmc._solvers.splines.corrections import (
     Corrections,
     corrected_logits,
     fit_corrections,

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from torchmc.functional.cells import bin_index
-from torchmc.functional.hkrr import bin_means
-from torchmc.functional.inputs import MAX_BINS, Rows, check_count
+from torchmc._inputs.rows import MAX_BINS, Rows, check_count
+from torchmc._ops.cells import bin_index
+from torchmc._solvers.hkrr import bin_means
 from torchmc.heads.base import Head, Tables
 
 

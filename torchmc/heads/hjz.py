@@ -5,8 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from torchmc.functional.hjz import ADVERSARIES, LEARNERS, Moves, Players, apply_hjz, fit_hjz
-from torchmc.functional.inputs import MAX_BINS, Rows, check_count, with_everyone
+from torchmc._inputs.rows import MAX_BINS, Rows, check_count, with_everyone
+from torchmc._solvers.hjz import ADVERSARIES, LEARNERS, Moves, Players, apply_hjz, fit_hjz
 from torchmc.heads.base import Head, Tables
 from torchmc.heads.hkrr import audited_rows
 

@@ -5,9 +5,9 @@ from typing import Self
 
 from torch import Tensor
 
-from torchmc.functional.cells import bin_index
-from torchmc.functional.hkrr import apply_hkrr, bin_means, fit_hkrr
-from torchmc.functional.inputs import MAX_BINS, Rows, check_count, with_everyone
+from torchmc._inputs.rows import MAX_BINS, Rows, check_count, with_everyone
+from torchmc._ops.cells import bin_index
+from torchmc._solvers.hkrr import apply_hkrr, bin_means, fit_hkrr
 from torchmc.heads.base import Head, Tables
 
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from torchmc.functional.inputs import Rows
-from torchmc.functional.isotonic import fit_isotonic, interpolate
+from torchmc._inputs.rows import Rows
+from torchmc._solvers.isotonic import fit_isotonic, interpolate
 from torchmc.heads.base import Head, Tables
 
 

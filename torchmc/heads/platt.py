@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchmc.functional.inputs import Rows
-from torchmc.functional.logistic import finite, fit_logistic, infinity_stand_in
+from torchmc._inputs.rows import Rows
+from torchmc._solvers.logistic import finite, fit_logistic, infinity_stand_in
 from torchmc.heads.base import Head, Tables
 
 

@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from torchmc.functional.inputs import ArrayLike, Rows, fitting_rows, refuse_nan_logits
-from torchmc.functional.logistic import finite, fit_logistic, fit_softmax_scale, infinity_stand_in
-from torchmc.functional.multiclass import as_class_logits, at_label
+from torchmc._inputs.classes import as_class_logits, at_label
+from torchmc._inputs.rows import ArrayLike, Rows, fitting_rows, refuse_nan_logits
+from torchmc._solvers.logistic import finite, fit_logistic, fit_softmax_scale, infinity_stand_in
 from torchmc.heads.base import Head, Tables
 
 

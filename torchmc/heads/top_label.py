@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchmc.functional.inputs import ArrayLike, Rows
-from torchmc.functional.multiclass import top_label
+from torchmc._inputs.classes import top_label
+from torchmc._inputs.rows import ArrayLike, Rows
 from torchmc.heads.base import Head, Tables
 
 

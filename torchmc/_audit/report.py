@@ -1,0 +1,122 @@
+"""An audit as one self-contained HTML page, or as Markdown."""
+
+import math
+import os
+import re
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+import jinja2
+import numpy as np
+
+from torchmc._audit.findings import SPARSE, Finding, axis_labels, findings, worst_groups
+from torchmc.atomic import replacing
+
+if TYPE_CHECKING:
+    from torchmc._audit.auditing import Audit
+
+MAX_DIAGRAMS = 256
+_HEADERS = ("Rows", "Mean score", "Observed rate", "ECE", "smECE", "Noise floor", "p-value")
+_SIDE = 200  # of a diagram, in the SVG's integer units
+_POINTS = 51
+
+
+def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
+    """Write the verdict, each group's error against its noise band, and reliability diagrams.
+
+    The page has no script and loads nothing. The table lists every group, worst first; the 256
+    worst get a diagram.
+
+    >>> import pathlib, tempfile, torch, torchmc
+    >>> probs = torch.linspace(0, 1, 500)
+    >>> audit = torchmc.audit(probs, probs.round(), probs[:, None] > 0.3, group_names=["<b>"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_html(audit, page := pathlib.Path(folder, "audit.html"))
+    ...     "&lt;b&gt;" in page.read_text("utf-8")
+    True
+    """
+    found, order = findings(audit), _order(audit)
+    drawn = [index for index in order if not math.isnan(found[index].smece)]
+    template = jinja2.Template(
+        files(__package__).joinpath("report.html").read_text("utf-8"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    widest = np.nan_to_num([(f.smece, f.noise_ceiling) for f in found]).max()
+    page = template.render(
+        audit=audit,
+        headers=_HEADERS,
+        rows=[(index, found[index], _cells(found[index])) for index in order],
+        scale=1.05 * widest,
+        diagrams=_diagrams(audit, drawn[: MAX_DIAGRAMS + 1]),
+        undrawn=max(0, len(drawn) - MAX_DIAGRAMS - 1),
+        axes=axis_labels(audit),
+        isnan=math.isnan,
+    )
+    with replacing(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def to_markdown(audit: "Audit") -> str:
+    """The verdict and the table, as TensorBoard's text tab shows them. Names stay text."""
+    found = findings(audit)
+    table = [("Group", *_HEADERS, "Flagged"), (":--", *["--:"] * len(_HEADERS), ":--")]
+    for index in _order(audit):
+        finding = found[index]
+        name = _plain(finding.name) if index >= 0 else f"**{finding.name}**"
+        table.append((name, *map(_plain, _cells(finding)), "**yes**" if finding.flagged else "no"))
+    lines = "\n".join(f"| {' | '.join(row)} |" for row in table)
+    return f"### Verdict: {audit.verdict}\n\n{_plain(audit.summary)}\n\n{lines}\n"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[&<>|\\`*_~\[\]\x00-\x1f]", lambda m: f"&#{max(32, ord(m[0]))};", text)
+
+
+def _order(audit: "Audit") -> list[int]:
+    """Everyone (-1), then the groups from worst to best, then the empty ones."""
+    worst = worst_groups([audit])
+    return [-1, *worst, *sorted(set(range(len(audit.names))) - set(worst))]
+
+
+def _cells(finding: Finding) -> list[str]:
+    values = (*finding[2:7], finding.p_value)
+    texts = ["\N{EN DASH}" if math.isnan(value) else f"{value:.3f}" for value in values]
+    return [f"{finding.rows:,}", *texts[:-1], "<0.001" if finding.p_value < 0.001 else texts[-1]]
+
+
+def _diagrams(audit: "Audit", groups: list[int]) -> dict[int, dict[str, str]]:
+    """SVG paths of each group's curve, noise band and distribution of scores."""
+    curves = audit.reliability
+    mesh = curves.mesh.cpu().numpy()
+    rate, density, lower, upper = (
+        values[groups].cpu().numpy()
+        for values in (curves.rate, curves.density, curves.lower, curves.upper)
+    )
+    diagrams = {}
+    for row, group in enumerate(groups):
+        curve = band = rows = ""
+        for run in _runs((density[row] > SPARSE) & np.isfinite(rate[row])):
+            x, there_and_back = mesh[run], np.r_[mesh[run], mesh[run][::-1]]
+            curve += _path(x, rate[row, run])
+            height = 0.15 * density[row, run] / np.nanmax(density[row])
+            rows += _path(np.r_[x[0], x, x[-1]], np.r_[0, height, 0])
+            if np.isfinite(edges := np.r_[lower[row, run], upper[row, run][::-1]]).all():
+                band += _path(there_and_back, edges)
+        diagrams[group] = {"curve": curve, "band": band, "rows": rows}
+    return diagrams
+
+
+def _runs(mask: np.ndarray) -> list[np.ndarray]:
+    """Indices along each stretch where ``mask`` holds, thinned to keep the page small."""
+    edges = np.flatnonzero(np.diff(np.r_[False, mask, False])).reshape(-1, 2)
+    step = max(1, len(mask) // _POINTS)
+    return [np.r_[start : stop - 1 : step, stop - 1, stop - 1] for start, stop in edges]
+
+
+def _path(x: np.ndarray, y: np.ndarray) -> str:
+    points = np.rint(np.c_[x, 1 - y.clip(0, 1)] * _SIDE).astype(int)
+    steps = " ".join(map(str, np.diff(points, axis=0).ravel().tolist())).replace(" -", "-")
+    return f"M{points[0, 0]} {points[0, 1]}l{steps}"

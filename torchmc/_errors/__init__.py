@@ -1,0 +1,1 @@
+"""Calibration errors and reliability curves, each defined once."""

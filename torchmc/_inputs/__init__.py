@@ -1,0 +1,1 @@
+"""Arguments, converted and checked."""

@@ -1,0 +1,32 @@
+"""Make ``trainer.predict`` return calibrated probabilities."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from pytorch_lightning import LightningModule
+
+from torchmc._integrations.lightning.fitting import on_device
+from torchmc._integrations.lightning.reading import Reader
+from torchmc._integrations.lightning.shadow import Shadow
+from torchmc._integrations.lightning.table import membership, working_device
+from torchmc.heads import Head
+
+
+def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> Shadow:
+    """Wrap ``predict_step`` until the shadow is removed: no hook can replace a step's result."""
+    step = module.predict_step
+    # Lightning's own step would hand the whole batch, groups and all, to `forward`.
+    has_own_step = step.__qualname__ != "LightningModule.predict_step"
+    device = working_device(module.device)
+    head = on_device(head, device)
+
+    @functools.wraps(step)
+    def calibrated_step(batch: Any, *indices: int) -> Any:
+        outputs = step(batch, *indices) if has_own_step else None
+        logits, _, groups, _ = read(module, batch, outputs, labelled=False)
+        logits = logits.to(device)
+        probs = head(logits, membership(groups, logits, read.num_groups))
+        return {**outputs, "probs": probs} if isinstance(outputs, Mapping) else probs
+
+    return Shadow(module, "predict_step", calibrated_step)

@@ -1,0 +1,109 @@
+"""Name the scalars, and write them, the diagrams and the audit table to the loggers."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from torch import Tensor
+
+from torchmc._audit.auditing import Audit
+from torchmc._audit.findings import worst_groups
+
+MAX_DIAGRAMS = 20
+
+
+def tag_part(name: str) -> str:
+    """Percent-encode what would split a tag. ``urllib.parse.unquote`` gives the name back.
+
+    >>> tag_part("over 60"), tag_part("top 10%"), tag_part("a/b"), tag_part("a%2Fb")
+    ('over 60', 'top 10%', 'a%2Fb', 'a%252Fb')
+    """
+    return re.sub(r"[/\x00-\x1f]|%(?=[0-9a-fA-F]{2})", lambda m: f"%{ord(m[0]):02X}", name)
+
+
+def errors_of(audit: Audit) -> dict[str, Tensor]:
+    """An audit's smECE and ECE, each ``(G + 1,)`` with the whole population last."""
+    return {
+        name: torch.tensor([*getattr(audit, name).tolist(), float(getattr(audit.overall, name))])
+        for name in ("smece", "ece")
+    }
+
+
+class Reporter:
+    """Writes under ``<prefix><stage>/...``, with a suffix for every loader but the first."""
+
+    def __init__(self, group_names: Sequence[str], prefix: str | None) -> None:
+        self._groups = [f"group/{tag_part(name)}" for name in group_names]
+        self._prefix = f"{tag_part(prefix)}/" if prefix else ""
+
+    def tag(self, path: str, loader: int = 0) -> str:
+        return self._prefix + path + (f"/dataloader_idx_{loader}" if loader else "")
+
+    def scalars(self, stage: str, errors: Mapping[str, Tensor], loader: int) -> dict[str, float]:
+        """Tag each metric's ``(G + 1,)`` values, and add the worst and the mean group."""
+        scalars = {}
+        for metric, values in errors.items():
+            *groups, overall = values.tolist()
+            known = [value for value in groups or [overall] if not math.isnan(value)] or [math.nan]
+            named = {"max": max(known), "mean": sum(known) / len(known), "overall": overall}
+            for name, value in (named | dict(zip(self._groups, groups, strict=True))).items():
+                scalars[self.tag(f"{stage}/{metric}/{name}", loader)] = value
+        return scalars
+
+    def log(self, trainer: Trainer, scalars: dict[str, float], loader: int = 0) -> None:
+        """Hand the scalars to monitors, loggers and the result of the Trainer's call.
+
+        Not through `self.log`, which builds a Metric for each key and walks them all after every
+        later batch: with 20 groups that costs more than the metrics themselves.
+        """
+        values = torch.tensor(list(scalars.values()), dtype=torch.float32).unbind()
+        metrics = dict(zip(scalars, values, strict=True))
+        trainer.callback_metrics.update(metrics)
+        trainer.logged_metrics.update(metrics)
+        if results := trainer._evaluation_loop._logged_outputs:  # the loop is about to log these
+            results[min(loader, len(results) - 1)].update(metrics)
+        else:
+            trainer._logger_connector.log_metrics(metrics)
+
+    def text(self, trainer: Trainer, path: str, markdown: str, loader: int = 0) -> None:
+        for board in _tensorboards(trainer):
+            board.add_text(self.tag(path, loader), markdown, trainer.global_step)
+
+    def show(self, trainer: Trainer, audits: Mapping[str, Audit], loader: int) -> None:
+        """Give TensorBoard each audit's table, and diagrams of everyone and the worst groups."""
+        if not (boards := _tensorboards(trainer)):
+            return
+        from torchmc import plots  # matplotlib is slow to import
+        from torchmc._audit import report
+
+        def draw(path: str, figure: Any) -> None:
+            for board in boards:
+                board.add_figure(self.tag(path, loader), figure, trainer.global_step, close=False)
+
+        shown = worst_groups(list(audits.values()), MAX_DIAGRAMS)
+        for kind, audit in audits.items():
+            stage = stage_of("test", kind)
+            self.text(trainer, f"{stage}/audit", report.to_markdown(audit), loader)
+            draw(f"{stage}/reliability/overall", plots.plot_reliability(audit))
+            for group in shown:
+                path = f"{stage}/reliability/{self._groups[group]}"
+                draw(path, plots.plot_reliability(audit, group))
+        if "calibrated" in audits:
+            draw("test/before_after", plots.plot_before_after(audits["raw"], audits["calibrated"]))
+
+
+def stage_of(stage: str, kind: str) -> str:
+    return stage if kind == "raw" else f"{stage}/{kind}"
+
+
+def _tensorboards(trainer: Trainer) -> list[Any]:
+    # By name, since each Lightning namespace has a class of its own.
+    return [
+        logger.experiment  # type: ignore[attr-defined]
+        for logger in trainer.loggers
+        if trainer.is_global_zero
+        and any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)
+    ]

@@ -1,0 +1,90 @@
+"""Many batches joined into one checked table."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc._inputs.rows import Rows, as_binary_logits, as_column, as_groups, result_dtype
+from torchmc._integrations.lightning.reading import Batch
+from torchmc.functional import top_label
+from torchmc.heads import Head
+
+
+class Table(NamedTuple):
+    """``logits (N,)`` or ``(N, K)``, ``target (N,)``, ``groups (N, G)`` and ``weight (N,)``."""
+
+    logits: Tensor
+    target: Tensor
+    groups: Tensor
+    weight: Tensor | None
+
+    @property
+    def many_classes(self) -> bool:
+        return self.logits.ndim == 2 and self.logits.shape[1] > 2
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Table":
+        weight = None if self.weight is None else change(self.weight)
+        return Table(change(self.logits), change(self.target), change(self.groups), weight)
+
+    def to(self, device: torch.device | str) -> "Table":
+        return self.map(lambda column: column.to(device))
+
+    def scored(self, top: bool, head: Head | None = None) -> Rows:
+        """Probabilities of label 1 or, with ``top``, of the predicted class being right."""
+        if top:
+            logits, target = top_label(self.logits, self.target)
+            assert target is not None
+        else:
+            logits, target = as_binary_logits(self.logits), self.target
+        probs = logits.sigmoid() if head is None else head.confidence(self.logits, self.groups)
+        return Rows(probs, target, self.groups, self.weight)
+
+
+def working_device(device: torch.device) -> torch.device:
+    """The model's device, except Apple's, which lacks the float64 that everything computes in."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor:
+    """``(N, G)`` booleans on the device of ``logits``; G is 0 when there are no groups."""
+    if groups is None:
+        return logits.new_zeros((len(logits), 0), dtype=torch.bool)
+    if groups.ndim == 2 and groups.shape[1] != num_groups:
+        raise ValueError(
+            f"groups has {groups.shape[1]} columns, but group_names lists {num_groups} groups."
+        )
+    return as_groups(groups.to(logits.device), len(logits), num_groups)
+
+
+def join(parts: Sequence[Batch] | Sequence[Table], num_groups: int) -> Table:
+    """Stack batches in order, on the device of their logits."""
+    device = working_device(parts[0].logits.device)
+    logits, target, groups, weight = (
+        _stacked(name, column, device)
+        for name, column in zip(Table._fields, zip(*parts, strict=True), strict=True)
+    )
+    assert logits is not None
+    assert target is not None
+    if not logits.is_floating_point():
+        raise ValueError(f"logits must be floating point, not {logits.dtype}.")
+    logits = logits.to(result_dtype(logits))
+    groups = membership(groups if num_groups else None, logits, num_groups)
+    weight = None if weight is None else as_column(weight, "weight")
+    return Table(logits, target.squeeze(1) if target.ndim == 2 else target, groups, weight)
+
+
+def _stacked(name: str, column: Sequence[Tensor | None], device: torch.device) -> Tensor | None:
+    present = [part for part in column if part is not None]
+    if not present:
+        return None
+    if len(present) < len(column):
+        raise ValueError(f"Some batches have a {name} and others have none.")
+    try:
+        return torch.cat(present).to(device)
+    except RuntimeError as error:
+        shapes = sorted({tuple(part.shape[1:]) for part in present})
+        if len(shapes) == 1:
+            raise
+        raise ValueError(f"A row of {name} changes shape between batches: {shapes}.") from error

@@ -1,0 +1,1 @@
+"""The few primitives that everything rests on, their kernels, and all device policy."""

@@ -1,0 +1,1 @@
+"""Fitting and choosing among heads, with no framework."""
