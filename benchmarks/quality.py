@@ -18,7 +18,7 @@ from tqdm import tqdm
 import torchmc
 from benchmarks import peers, problems
 from benchmarks.problems import MODELS, TUNING_TABLES, UNSEEN_TABLES, Problem, Split
-from torchmc._ops.tally import worst
+from torchmc._errors.tally import worst
 from torchmc.functional import smooth_ece
 
 TABLES = TUNING_TABLES + UNSEEN_TABLES

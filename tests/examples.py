@@ -4,6 +4,8 @@ import torch
 
 import torchmc as mc
 
+DEVICE = torch.device("cpu")  # the `device` fixture sets it
+
 BINARY_HEADS = [
     mc.TemperatureScaling(),
     mc.PlattScaling(),
@@ -25,7 +27,7 @@ HEADS = BINARY_HEADS + MULTICLASS_HEADS
 
 def draw(truth, seed=0):
     generator = torch.Generator().manual_seed(seed + 10_000)
-    return (torch.rand(truth.shape, generator=generator) < truth).float()
+    return (torch.rand(truth.shape, generator=generator).to(truth.device) < truth).float()
 
 
 def calibrated(rows=2000, num_groups=4, seed=0, shares=(0.05, 0.6)):
@@ -33,7 +35,7 @@ def calibrated(rows=2000, num_groups=4, seed=0, shares=(0.05, 0.6)):
     generator = torch.Generator().manual_seed(seed)
     logits = torch.randn(rows, generator=generator) * 1.5 - 0.4
     groups = torch.rand(rows, num_groups, generator=generator) < torch.linspace(*shares, num_groups)
-    return logits, draw(logits.sigmoid(), seed), groups
+    return logits.to(DEVICE), draw(logits.sigmoid(), seed).to(DEVICE), groups.to(DEVICE)
 
 
 def miscalibrated(rows=2000, num_groups=4, seed=0):
@@ -48,4 +50,4 @@ def rows_for(head, rows=1000, num_groups=4, seed=0):
     generator = torch.Generator().manual_seed(seed)
     logits = torch.randn(rows, 5, generator=generator) * 3
     target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
-    return logits, target, calibrated(rows, num_groups, seed)[2]
+    return logits.to(DEVICE), target.to(DEVICE), calibrated(rows, num_groups, seed)[2]

@@ -8,6 +8,8 @@ from tests.examples import calibrated, draw, miscalibrated
 from torchmc import audit
 from torchmc.functional import ece, smooth_ece
 
+each_device = pytest.mark.usefixtures("device")
+
 
 def test_calibrated_models_are_left_alone_and_p_values_are_valid():
     alarms, smallest = 0, []
@@ -45,6 +47,7 @@ def test_a_significant_error_under_the_tolerance_is_left():
     assert audit(probs, target, groups, simulations=200, tolerance=0.003).verdict == "recalibrate"
 
 
+@each_device
 def test_a_small_groups_error_is_noise():
     logits, target, _ = calibrated(3000)
     result = audit(logits.sigmoid(), target, (torch.arange(3000) < 45)[:, None])
@@ -61,10 +64,10 @@ def test_the_error_said_to_be_detectable_is_detected():
     assert sum(result.flagged[0] for result in found) >= 13
 
 
-def test_findings_match_direct_computation():
+def test_findings_match_direct_computation(device):
     logits, target, groups = miscalibrated()
-    probs, weight = logits.sigmoid().double(), torch.arange(2000.0).double() % 3
-    groups[:, 0] = False
+    probs, weight = logits.sigmoid().double(), torch.arange(2000.0, device=device).double() % 3
+    groups[:, 0].fill_(False)
     result = audit(probs, target, groups, weight=weight, group_names=list("abcd"))
     mass = groups.double().T * weight
     for found, expected in [
@@ -73,7 +76,7 @@ def test_findings_match_direct_computation():
         (result.observed_rate, mass @ target.double() / mass.sum(1)),
         (result.ece, ece(probs, target, groups, weight=weight)),
         (result.smece, smooth_ece(probs, target, groups, weight=weight)),
-        (result.p_value.isnan(), torch.tensor([True, False, False, False])),
+        (result.p_value.isnan().cpu(), torch.tensor([True, False, False, False])),
     ]:
         torch.testing.assert_close(found, expected, equal_nan=True)
     assert result.to_frame()["group"].tolist() == [*"abcd", "Everyone"]
@@ -81,6 +84,7 @@ def test_findings_match_direct_computation():
     assert '"b" (too low by' in " ".join(str(result).split())
 
 
+@each_device
 def test_row_order_among_ties_and_the_scale_of_weights_change_nothing():
     logits, target, groups = miscalibrated(30_000)
     rows = (logits.round().sigmoid(), target, groups)
@@ -90,6 +94,19 @@ def test_row_order_among_ties_and_the_scale_of_weights_change_nothing():
     assert heavy.p_value.tolist() == [group["p_value"] for group in expected["groups"]]
 
 
+@each_device
+def test_a_seed_gives_the_same_p_values_on_every_device():
+    logits, _, groups = calibrated(20_000, 9)
+    rows = logits.sigmoid(), draw((logits + groups[:, 1] / 4).sigmoid()), groups
+    found, expected = audit(*rows, seed=5), audit(*(column.cpu() for column in rows), seed=5)
+    assert ((expected.p_value > 0.01) & (expected.p_value < 0.99)).any()
+    assert found.p_value.tolist() == expected.p_value.tolist()
+    assert found.p_value.tolist() != audit(*rows, seed=6).p_value.tolist()
+    assert [c.name for c in found.culprits] == [c.name for c in expected.culprits]
+    torch.testing.assert_close(found.noise_floor.cpu(), expected.noise_floor, rtol=0.01, atol=0)
+
+
+@each_device
 def test_soft_labels_get_a_verdict_but_no_p_value():
     logits, _, groups = calibrated(5000)
     result = audit(logits.sigmoid(), (logits + groups[:, 1]).sigmoid(), groups)
@@ -98,6 +115,7 @@ def test_soft_labels_get_a_verdict_but_no_p_value():
     assert "Soft labels get no p-value" in result.summary
 
 
+@each_device
 def test_hard_scores_one_row_and_no_groups():
     logits, target, groups = calibrated()
     assert audit((logits > 0).float(), target, groups).verdict == "recalibrate"

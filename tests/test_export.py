@@ -4,6 +4,7 @@ import json
 import math
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -81,6 +82,7 @@ def test_onnx_runtime(head, tmp_path):
     head, logits, groups = fitted(head)
     to_onnx(head, tmp_path / "head.onnx")
     assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups)
+    assert onnx_runner(tmp_path / "head.onnx")(logits * math.nan, groups).isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,28 @@ def test_onnx_runtime_without_groups(head, tmp_path):
     head.fit(logits, logits.sigmoid())
     assert to_onnx(head, tmp_path / "head.onnx") == "logits float32 (N) -> probs float32 (N)"
     assert_same(onnx_runner(tmp_path / "head.onnx"), head, 2 * logits)
+
+
+@pytest.mark.parametrize(
+    "head", [*(h for h in HEADS if h.smooth), torchmc.TopLabel(torchmc.GroupSplines())], ids=repr
+)
+def test_a_float32_file_has_no_float64_in_it(head, tmp_path):
+    head, logits, groups = fitted(head)
+    to_onnx(head.in_float32(), tmp_path / "head.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "head.onnx")).graph
+    types = {value.type.tensor_type.elem_type for value in graph.value_info}
+    types |= {table.data_type for table in graph.initializer}
+    assert onnx.TensorProto.FLOAT in types
+    assert onnx.TensorProto.DOUBLE not in types
+    assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups, tolerance=2e-6)
+
+
+def test_onnx_runtime_with_many_groups(tmp_path):
+    torch.manual_seed(0)
+    logits, groups = torch.randn(9000), torch.randint(150, (9000, 1)) == torch.arange(150)
+    head = torchmc.GroupSplines().fit(logits, (logits + groups[:, ::2].any(1)).sigmoid(), groups)
+    to_onnx(head, tmp_path / "head.onnx")
+    assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups)
 
 
 @pytest.mark.parametrize("head", HEADS, ids=repr)

@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -16,16 +17,16 @@ PROBS = LOGITS.sigmoid()
 
 @pytest.mark.parametrize(("kind", "function"), [(GroupECE, ece), (GroupSmoothECE, smooth_ece)])
 @pytest.mark.parametrize("scale", [None, 1e-9, 1e9])
-def test_any_batching_and_order_gives_the_same_bits(kind, function, scale):
+def test_any_batching_and_order_gives_the_same_bits(kind, function, scale, device):
     torch.manual_seed(0)
     weight = None if scale is None else torch.rand(len(PROBS)) * scale
     results = []
     for size in (20_000, 7001, 333):
-        metric = kind(4, "none")
+        metric = kind(4, "none").to(device)
         for rows in torch.randperm(len(PROBS)).split(size):
             part = None if weight is None else weight[rows]
-            metric.update(PROBS[rows], TARGET[rows], GROUPS[rows], weight=part)
-        results.append(metric.compute())
+            metric.update(PROBS[rows].to(device), TARGET[rows], GROUPS[rows], weight=part)
+        results.append(metric.compute().cpu())
     assert all(torch.equal(result, results[0]) for result in results)
     torch.testing.assert_close(results[0], function(PROBS, TARGET, GROUPS, weight=weight))
 
@@ -50,13 +51,13 @@ def test_state_does_not_grow(kind):
 
 
 @both
-def test_reductions_skip_empty_groups_and_ids_work(kind):
-    rows = torch.tensor([0.2, 0.6]), torch.tensor([0, 1]), torch.tensor([0, 2])
-    assert kind(3, "max")(*rows).item() == pytest.approx(0.4, abs=1e-4)
-    assert kind(3, "mean")(*rows).item() == pytest.approx(0.3, abs=1e-4)
-    assert kind(3, "none")(*rows).isnan().tolist() == [False, True, False]
-    assert kind(3)(*(column[:0] for column in rows)).isnan()
-    assert kind(1, "none")(*rows[:2]).shape == (1,)
+def test_reductions_skip_empty_groups_and_ids_work(kind, device):
+    rows = [torch.tensor(column).to(device) for column in ([0.2, 0.6], [0, 1], [0, 2])]
+    assert kind(3, "max").to(device)(*rows).item() == pytest.approx(0.4, abs=1e-4)
+    assert kind(3, "mean").to(device)(*rows).item() == pytest.approx(0.3, abs=1e-4)
+    assert kind(3, "none").to(device)(*rows).isnan().tolist() == [False, True, False]
+    assert kind(3).to(device)(*(column[:0] for column in rows)).isnan()
+    assert kind(1, "none").to(device)(*rows[:2]).shape == (1,)
 
 
 @both
@@ -92,13 +93,32 @@ def test_update_never_reads_a_value_off_the_device(kind):
 
 
 @both
-def test_a_fault_that_update_could_not_see_is_raised_by_compute(kind, monkeypatch):
-    metric = kind(1)
-    with monkeypatch.context() as off_the_cpu:
-        off_the_cpu.setattr(torch.Tensor, "is_cpu", False)
-        metric.update(torch.tensor([torch.nan, 7.0]), torch.tensor([0, 1]))
-    with pytest.raises(ValueError, match="probs contains NaN"):
-        metric.compute()
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ((LOGITS, TARGET, GROUPS, None), "probs must lie"),
+        ((PROBS * torch.nan, TARGET, GROUPS, None), "probs contains NaN"),
+        ((PROBS, TARGET * 2, GROUPS, None), "target must lie"),
+        ((PROBS, TARGET, GROUPS / 2, None), "0/1 membership"),
+        ((PROBS, TARGET, TARGET.long() * 4, None), "ids from 0"),
+        ((PROBS, TARGET, GROUPS, -PROBS), "weight must lie"),
+    ],
+)
+def test_a_fault_is_raised_by_update_on_the_cpu_and_otherwise_by_compute(
+    kind, bad, message, device
+):
+    metric, (probs, target, groups, weight) = kind(4).to(device), bad
+    update = partial(metric.update, probs.to(device), target, groups, weight=weight)
+    if device.type != "cpu":
+        update()
+    with pytest.raises(ValueError, match=message):
+        update() if device.type == "cpu" else metric.compute()
+
+
+@both
+def test_a_batch_on_another_device_says_how_to_move_the_metric(kind):
+    with pytest.raises(RuntimeError, match=r"metric is on cpu.*\.to\(device\)"):
+        kind(1).update(PROBS.to("meta"), TARGET)
 
 
 @both

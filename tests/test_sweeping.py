@@ -17,6 +17,7 @@ def test_the_grid_is_the_papers():
     assert len({repr(head) for head in grid}) == 47
 
 
+@pytest.mark.usefixtures("device")
 def test_a_batch_equals_single_fits_and_the_best_is_chosen_on_validation():
     grid, calibration = [*mc.paper_grid(), mc.HJZ(n_bins=5), mc.GroupSplines()], miscalibrated()
     logits, target, groups = validation = miscalibrated(seed=1)
@@ -32,14 +33,15 @@ def test_a_batch_equals_single_fits_and_the_best_is_chosen_on_validation():
                 "max_ece": ece(probs, target, groups).max().item(),
                 "smece": smooth_ece(probs, target).item(),
                 "max_smece": smooth_ece(probs, target, groups).max().item(),
-                "accuracy": accuracy_score(target, probs > 0.5),
-                "log_loss": log_loss(target, probs.clamp(1e-7, 1 - 1e-7)),
+                "accuracy": accuracy_score(target.cpu(), probs.cpu() > 0.5),
+                "log_loss": log_loss(target.cpu(), probs.cpu().clamp(1e-7, 1 - 1e-7)),
             },
             abs=1e-5,
         )
     assert repr(result.best) == frame["head"][frame["max_smece"].idxmin()]
 
 
+@pytest.mark.usefixtures("device")
 def test_weights_and_no_groups():
     logits, target, _ = miscalibrated()
     weight = torch.arange(2000) % 3
@@ -50,6 +52,7 @@ def test_weights_and_no_groups():
     )
 
 
+@pytest.mark.usefixtures("device")
 def test_multiclass_heads_are_scored_on_top_label_confidence():
     heads = [mc.MulticlassTemperatureScaling(), *(mc.TopLabel(mc.HKRR(a)) for a in (0.1, 0.05))]
     logits, target, _ = rows = rows_for(heads[0])

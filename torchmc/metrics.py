@@ -8,20 +8,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchmc._errors.binned import bin_tally, binned_error
-from torchmc._errors.smooth import NODES, node_tally, smooth_error
-from torchmc._inputs.rows import (
-    FAULTS,
-    MAX_BINS,
-    MAX_GROUPS,
-    ArrayLike,
-    Flags,
-    Rows,
-    check_count,
-    raise_faults,
-    unchecked_rows,
-)
-from torchmc._ops.tally import DIGITS, mean_residuals, worst
+from torchmc._errors.binned import binned_error, bins
+from torchmc._errors.smooth import MESH, smooth_error
+from torchmc._errors.tally import DIGITS, Cells, add_to_tally, mean_residuals, worst
+from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, check_count
+from torchmc._inputs.faults import FAULTS, check_values, raise_counted
+from torchmc._inputs.rows import Given, given_rows
+from torchmc._ops.policy import can_look
 
 Reduction = Literal["max", "mean", "none"]
 
@@ -35,27 +28,32 @@ class _GroupError(Metric):
     sums: Tensor
     faults: Tensor
 
-    def __init__(self, num_groups: int, reduction: Reduction, cells: int, **kwargs: Any) -> None:
+    def __init__(self, num_groups: int, reduction: Reduction, cells: Cells, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if reduction not in ("max", "mean", "none"):
             raise ValueError(f"reduction must be 'max', 'mean' or 'none', not {reduction!r}")
         self.num_groups = check_count("num_groups", num_groups, MAX_GROUPS + 1)
-        self.reduction = reduction
-        self.add_state("sums", torch.zeros(DIGITS, num_groups, cells + 1, dtype=torch.int64), "sum")
+        self.reduction, self._cells = reduction, cells
+        shape = DIGITS, num_groups, cells.size + 1
+        self.add_state("sums", torch.zeros(shape, dtype=torch.int64), "sum")
         self.add_state("faults", torch.zeros(len(FAULTS), dtype=torch.int64), "sum")
-
-    def _tally(self, rows: Rows) -> Tensor:
-        raise NotImplementedError
 
     def _errors(self) -> Tensor:
         raise NotImplementedError
 
-    def _read(self, *arguments: ArrayLike) -> tuple[Rows, Flags]:
-        rows, faults = unchecked_rows(*arguments, num_groups=self.num_groups)  # type: ignore[misc]
-        if rows.score.is_cpu:
-            raise_faults(faults)
-            return rows, ()
-        return rows, faults  # looking would wait for the device, so compute() does
+    def _read(
+        self, probs: ArrayLike, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
+    ) -> tuple[Given, bool]:
+        """The batch, and whether its values are checked. Where that would wait, compute() does."""
+        given = given_rows(probs, target, groups, weight, self.num_groups)
+        if given.score.device != self.sums.device:
+            raise RuntimeError(
+                f"the batch is on {given.score.device} and the metric is on {self.sums.device}; "
+                "move the metric there with .to(device)"
+            )
+        if checked := can_look(given.score):
+            check_values(*given, num_groups=self.num_groups)
+        return given, checked
 
     def update(
         self,
@@ -66,16 +64,12 @@ class _GroupError(Metric):
         weight: ArrayLike = None,
     ) -> None:
         """Add ``(N,)`` probabilities and labels, with ``(N, G)`` membership or ``(N,)`` ids."""
-        rows, faults = self._read(probs, target, groups, weight)
+        given, checked = self._read(probs, target, groups, weight)
         # A state that was reset in inference mode refuses changes outside it.
         if self.sums.is_inference() and not torch.is_inference_mode_enabled():
             self.sums, self.faults = self.sums.clone(), self.faults.clone()
         with torch.inference_mode():  # which makes each small operation cheaper
-            digits = self._tally(rows)
-        self.sums[: digits.shape[0]].add_(digits)
-        for index, found in enumerate(faults):
-            if found is not False:
-                self.faults[index].add_(found)
+            add_to_tally(self.sums, self.faults, given, self._cells, checked)
 
     def forward(
         self,
@@ -92,7 +86,7 @@ class _GroupError(Metric):
 
     def compute(self) -> Tensor:
         """A scalar over the groups that have rows, or ``(G,)`` with NaN for the others."""
-        raise_faults(tuple(self.faults.tolist()))
+        raise_counted(self.faults.tolist())
         errors = self._errors().float()
         if self.reduction == "none":
             return errors
@@ -127,10 +121,7 @@ class GroupSmoothECE(_GroupError):
     """
 
     def __init__(self, num_groups: int, reduction: Reduction = "max", **kwargs: Any) -> None:
-        super().__init__(num_groups, reduction, NODES, **kwargs)
-
-    def _tally(self, rows: Rows) -> Tensor:
-        return node_tally(rows)
+        super().__init__(num_groups, reduction, MESH, **kwargs)
 
     def _errors(self) -> Tensor:
         return smooth_error(mean_residuals(self.sums))
@@ -152,11 +143,8 @@ class GroupECE(_GroupError):
     def __init__(
         self, num_groups: int, reduction: Reduction = "max", n_bins: int = 10, **kwargs: Any
     ) -> None:
-        super().__init__(num_groups, reduction, check_count("n_bins", n_bins, MAX_BINS), **kwargs)
+        super().__init__(num_groups, reduction, bins(n_bins), **kwargs)
         self.n_bins = n_bins
-
-    def _tally(self, rows: Rows) -> Tensor:
-        return bin_tally(rows, self.n_bins)
 
     def _errors(self) -> Tensor:
         return binned_error(mean_residuals(self.sums))

@@ -8,7 +8,7 @@ from torch import Tensor
 import torchmc
 from lightning_modules.models.classifier import default_device
 from lightning_modules.study.cells import hash_files
-from torchmc._ops.tally import worst
+from torchmc._errors.tally import worst
 from torchmc.functional import noise_floor
 
 ERM = "ERM"  # the paper's name for the raw model

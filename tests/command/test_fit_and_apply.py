@@ -34,8 +34,11 @@ def test_from_a_spreadsheet_to_onnx_runtime(scores, run):
         [*(job == new.JOB for job in ("007", "NA", "retired")), new.AGE < 40, new.AGE >= 40]
     )
     feed = {"logits": np.float32(new.LOGIT), "groups": groups}
-    (probs,) = onnxruntime.InferenceSession("head.onnx").run(None, feed)
-    np.testing.assert_allclose(probs, out.calibrated, atol=1e-5)
+    run("export head -o narrow.onnx --float32")
+    assert Path("narrow.onnx").read_bytes() != Path("head.onnx").read_bytes()
+    for file in ("head.onnx", "narrow.onnx"):
+        (probs,) = onnxruntime.InferenceSession(file).run(None, feed)
+        np.testing.assert_allclose(probs, out.calibrated, atol=1e-5)
 
 
 def test_held_out_rows_judge_the_saved_head_and_do_not_shape_it(scores, run):

@@ -14,12 +14,12 @@ from tests.examples import BINARY_HEADS, HEADS, rows_for
 
 
 @pytest.fixture(params=HEADS, ids=repr)
-def head(request):
+def head(request, device):
     return copy.deepcopy(request.param)
 
 
 @pytest.fixture(params=BINARY_HEADS, ids=repr)
-def binary_head(request):
+def binary_head(request, device):
     return copy.deepcopy(request.param)
 
 
@@ -82,15 +82,17 @@ def test_casting_the_parent_keeps_the_numbers(head):
     expected = outputs(head.fit(*rows_for(head)))
     nn.Sequential(head).half().to(torch.bfloat16).float()
     assert torch.equal(outputs(head), expected)
-    assert all(table.is_meta for table in head.to("meta", torch.float16).buffers())
+    moved = copy.deepcopy(head).to("meta", torch.float16)
+    assert all(table.is_meta for table in moved.buffers())
 
 
-def test_modes_change_nothing(head):
+def test_modes_change_nothing(head, device):
     rows = rows_for(head)
-    expected = outputs(copy.deepcopy(head).fit(*rows))
     torch.use_deterministic_algorithms(True)
     try:
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        expected = outputs(copy.deepcopy(head).fit(*rows))
+        autocast = torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16)
+        with torch.inference_mode(), autocast:
             rows = [column.clone() for column in rows]
             torch.set_default_dtype(torch.bfloat16)
             head.fit(*rows)
@@ -107,7 +109,8 @@ def test_row_order_dtype_and_arrays_change_nothing(head, seed):
     logits, target, groups = rows_for(head, seed=seed)
     expected = outputs(head.fit(logits, target, groups))
     order = torch.randperm(len(target), generator=torch.Generator().manual_seed(seed))
-    head.fit(logits[order].double().numpy(), target[order].long().numpy(), groups[order].float())
+    logits, target, groups = (column.cpu()[order] for column in (logits, target, groups))
+    head.fit(logits.double().numpy(), target.long().numpy(), groups.float())
     assert_close(outputs(head), expected)
 
 
@@ -118,8 +121,8 @@ def test_weight_zero_leaves_a_row_out(head):
     assert_close(outputs(head.fit(logits, target, groups, weight=kept)), expected)
 
 
-def test_weight_two_repeats_a_row(head):
-    rows, times = rows_for(head), 1 + torch.arange(1000) % 2
+def test_weight_two_repeats_a_row(head, device):
+    rows, times = rows_for(head), 1 + torch.arange(1000, device=device) % 2
     expected = outputs(head.fit(*(column.repeat_interleave(times, 0) for column in rows)))
     # Shrinkage still counts the row once.
     tolerance = 0.05 if "GroupSplines" in repr(head) else 1e-5
@@ -160,7 +163,7 @@ def test_an_error_leaves_the_fit_as_it_was(head):
         with pytest.raises(ValueError, match=message):
             head.fit(*arguments)
     with pytest.raises(ValueError, match="logits contains NaN"):
-        head(logits * math.nan, groups)
+        head(logits.cpu() * math.nan, groups)
     assert torch.equal(outputs(head), expected)
 
 
@@ -185,7 +188,7 @@ def test_the_three_binary_shapes_agree_and_more_classes_are_refused(binary_head)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_awkward_rows_give_probabilities(binary_head, seed):
+def test_awkward_rows_give_probabilities(binary_head, seed, device):
     torch.manual_seed(seed)
     rows = [1, 2, 7, 300][seed % 4]
     normal = torch.randn(rows)
@@ -200,24 +203,31 @@ def test_awkward_rows_give_probabilities(binary_head, seed):
     choices = [torch.zeros(rows), torch.ones(rows), logits > 0, logits < 0, torch.rand(rows)]
     groups = torch.rand(rows, 5) < torch.tensor([0, 0.01, 0.5, 0.5, 1])
     weight = (torch.randn(rows) * 6).exp() if seed % 3 == 0 else None
+    logits = logits.to(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the scores rank")
         binary_head.fit(logits, choices[seed % 5], groups, weight=weight)
-    unseen = torch.tensor([-math.inf, -1e30, -50, 0, 50, 1e30, math.inf])
+    unseen = torch.tensor([-math.inf, -1e30, -50, 0, 50, 1e30, math.inf]).to(device)
     for probs in (binary_head(logits, groups), binary_head(unseen, torch.rand(7, 5) < 0.5)):
         assert ((probs >= 0) & (probs <= 1)).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_equals_the_cpu_and_repeats_its_bits(head, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+def test_every_device_equals_the_cpu_and_repeats_its_bits(head, device):
     rows = rows_for(head)
-    expected = head.fit(*rows)(rows[0], rows[2])
-    rows = [column.cuda() for column in rows]
+    on_cpu = [column.cpu() for column in rows]
+    expected = head.fit(*on_cpu)(on_cpu[0], on_cpu[2])
     torch.use_deterministic_algorithms(True)
     try:
         first, second = (head.fit(*rows)(rows[0], rows[2]) for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
+    assert first.device == device
     assert torch.equal(first, second)
-    assert_close(first, expected.cuda())
+    assert_close(first.cpu(), expected)
+
+
+def test_the_default_device_changes_nothing(head):
+    rows = [column.cpu() for column in rows_for(head)]
+    expected = head.fit(*rows)(rows[0], rows[2])
+    with torch.device("meta"):
+        assert torch.equal(head.fit(*rows)(rows[0], rows[2]), expected)

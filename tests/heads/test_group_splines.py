@@ -3,14 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import binary_cross_entropy
+from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
 from tests.examples import calibrated, draw, miscalibrated
 from torchmc import GroupSplines
-from torchmc._inputs.rows import Rows
-from torchmc._solvers.logistic import log_loss
-from torchmc._solvers.splines.curves import Likelihood
-from torchmc._solvers.splines.knots import along
+from torchmc._solvers.splines.knots import along, locate
+from torchmc._solvers.splines.likelihood import Apart, Placed, Together, find_cells, on_intervals
 from torchmc.functional import smooth_ece
 
 
@@ -18,20 +16,39 @@ def excess_loss(probs, truth):
     return (binary_cross_entropy(probs, truth) - binary_cross_entropy(truth, truth)).item()
 
 
-def test_blockwise_derivatives_equal_autograd_on_the_dense_model():
+@pytest.mark.parametrize("overlapping", [True, False])
+def test_derivatives_by_cell_equal_autograd_on_the_dense_model(overlapping):
     torch.manual_seed(0)
-    member, knots = torch.rand(200, 3) < 0.5, torch.tensor([-2, -0.5, 0.1, 2]).double()
+    knots, at_knots = torch.tensor([-2, -0.5, 0.1, 2]).double(), torch.randn(4, 4).double()
     position, offset, target, weight = torch.rand(4, 200).double()
-    position, values = position * 5 - 2.5, torch.randn(3, 4).double()
+    position, point = position * 5 - 2.5, torch.randn(12).double()
+    (interval, reach), basis = locate(position, knots), on_intervals(at_knots[None])
+    code = torch.randint(4, (200,))
+    if overlapping:
+        member = torch.stack([code & 1, code >> 1, code * 0 + 1], 1).double()
+        cell, blocks = find_cells(code + 4 * interval, 2, 3)
+        rows, mass = Placed(cell, reach, offset, target, weight), weight @ member
+        likelihood = Together(rows, blocks, basis, mass)
+        member[:, :2] -= mass[:2] / mass[2]
+    else:
+        member = (code[:, None] == torch.arange(3)).double()
+        likelihood = Apart(Placed(3 * code + interval, reach, offset, target, weight), basis)
+        weight = weight * (code < 3)
 
-    def loss(values):
-        own = member.double() @ values
+    def loss(point):
+        own = member @ point.view(3, 4) @ at_knots.T
         logits = offset + own[:, 0] + (own.diff() * along(position, knots)).sum(1)
-        return log_loss(logits, target) @ weight
+        return binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
 
-    found = Likelihood(Rows(offset, target, member, weight), position, knots)(values)
-    hessian = torch.func.jacrev(torch.func.grad(loss))(values).transpose(1, 2)
-    torch.testing.assert_close(found, (loss(values), torch.func.grad(loss)(values), hessian))
+    (found,), (gradient,), (hessian,) = likelihood(point[None])
+    torch.testing.assert_close(
+        (found, gradient, torch.block_diag(*hessian)),
+        (
+            loss(point),
+            torch.func.grad(loss)(point),
+            torch.func.jacrev(torch.func.grad(loss))(point),
+        ),
+    )
 
 
 @pytest.mark.parametrize(("rows", "limit"), [(1500, 0.002), (15_000, 0.0003)])

@@ -13,19 +13,13 @@ from torchmc._audit import wording
 from torchmc._audit.findings import EVERYONE
 from torchmc._audit.null import MAX_SIMULATIONS, CalibratedLabels, in_canonical_order
 from torchmc._audit.significance import Comparison, compare_with_noise, cross_fitted_probs
-from torchmc._errors.binned import bin_tally, binned_error
-from torchmc._errors.smooth import Reliability, node_tally, reliability_curves, smooth_error
-from torchmc._inputs.rows import (
-    ArrayLike,
-    Rows,
-    check_count,
-    drop_weightless,
-    name_groups,
-    scored_rows,
-    with_everyone,
-)
-from torchmc._ops.cells import group_sums
-from torchmc._ops.tally import mean_residuals
+from torchmc._errors.binned import binned_error, bins
+from torchmc._errors.reliability import Reliability, reliability_curves
+from torchmc._errors.smooth import MESH, smooth_error
+from torchmc._errors.tally import residuals_by_cell
+from torchmc._inputs.arguments import ArrayLike, check_count, name_groups
+from torchmc._inputs.rows import Rows, counted_rows, scored_rows
+from torchmc._ops.policy import in_blocks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -138,12 +132,13 @@ def _culprits(
     rows: Rows, names: list[str], alpha: float, tolerance: float, simulations: int, seed: int
 ) -> list["wording.Culprit"]:
     rows = rows._replace(score=cross_fitted_probs(rows))
-    residuals = mean_residuals(node_tally(rows))
+    residuals = residuals_by_cell(rows, MESH)
     smece = smooth_error(residuals)
-    test = compare_with_noise(rows, CalibratedLabels(rows), alpha, simulations, seed)
-    off = _is_off(test, smece, alpha, tolerance)[:-1].nonzero()[:, 0].tolist()
-    off.sort(key=lambda index: -smece[index].item())
-    return [wording.Culprit(names[i], smece[i].item(), residuals[i].sum().item()) for i in off]
+    test = compare_with_noise(rows, CalibratedLabels(rows, simulations, seed), alpha, simulations)
+    figures = torch.stack([_is_off(test, smece, alpha, tolerance), smece, residuals.sum(1)], 1)
+    groups = zip(names, figures[:-1].tolist(), strict=True)
+    culprits = [wording.Culprit(name, error, bias) for name, (off, error, bias) in groups if off]
+    return sorted(culprits, key=lambda culprit: -culprit.smece)
 
 
 def audit(
@@ -187,35 +182,34 @@ def audit(
         raise ValueError("alpha must lie in (0, 1) and tolerance in [0, 1)")
     if (check_count("simulations", simulations, MAX_SIMULATIONS) + 1) * alpha < 1:
         raise ValueError(f"alpha={alpha} needs simulations={math.ceil(1 / alpha)} or more")
-    rows = drop_weightless(scored_rows(probs, target, groups, weight))
+    rows = counted_rows(scored_rows(probs, target, groups, weight))
     if groups is not None:
-        rows = rows._replace(groups=with_everyone(rows.groups))
-    names = name_groups(group_names, rows.groups.shape[1] - 1)
+        rows = rows._replace(groups=rows.groups.with_everyone())
+    names = name_groups(group_names, rows.groups.num_groups - 1)
     rows = in_canonical_order(rows)
 
-    residuals = mean_residuals(node_tally(rows))
+    residuals = residuals_by_cell(rows, MESH)
     smece = smooth_error(residuals)
-    null = CalibratedLabels(rows)
-    noise = null.smooth_errors(min(simulations, _FLOOR_SIMULATIONS), seed).double()
-    test = compare_with_noise(rows, null, alpha, simulations, seed)
+    null = CalibratedLabels(rows, simulations, seed)
+    noise = null.smooth_errors(min(simulations, _FLOOR_SIMULATIONS)).double()
+    test = compare_with_noise(rows, null, alpha, simulations)
     flagged = _is_off(test, smece, alpha, tolerance)
+    is_soft = in_blocks(lambda target: target.frac() > 0, rows.target)
+    any_flagged, soft_labels = torch.stack([flagged.any(), is_soft.any()]).tolist()
     culprits = []
-    if flagged.any() and names:
+    if any_flagged and names:
         culprits = _culprits(rows, names, alpha, tolerance, simulations, seed)
 
-    soft_labels = bool(((rows.target > 0) & (rows.target < 1)).any())
-    count, mass, scores, outcomes = group_sums(
-        rows.groups,
-        torch.ones_like(rows.score),
-        rows.weight_or_ones(),
-        rows.weighted(rows.score),
-        rows.weighted(rows.target),
-    )
+    def score_and_outcome(block: slice) -> Tensor:
+        part = rows.take(block)
+        return part.weighted(torch.stack([part.score, part.target]))
+
+    mean_score, observed_rate = rows.groups.totals(score_and_outcome) / null.total
     findings = {
-        "count": count.long(),
-        "mean_score": scores / mass,
-        "observed_rate": outcomes / mass,
-        "ece": binned_error(mean_residuals(bin_tally(rows, 10))),
+        "count": rows.groups.sizes(),
+        "mean_score": mean_score,
+        "observed_rate": observed_rate,
+        "ece": binned_error(residuals_by_cell(rows, bins())),
         "smece": smece,
         "noise_floor": noise.mean(0),
         "noise_ceiling": noise.quantile(0.95, 0),
@@ -228,7 +222,7 @@ def audit(
         names=names,
         overall=Findings(**{name: values[-1] for name, values in findings.items()}),
         reliability=reliability_curves(rows, residuals, smece),
-        verdict="multicalibrate" if culprits else "recalibrate" if flagged.any() else "leave",
+        verdict="multicalibrate" if culprits else "recalibrate" if any_flagged else "leave",
         culprits=culprits,
         alpha=alpha,
         tolerance=tolerance,

@@ -3,106 +3,142 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from torchmc._errors.smooth import NODES, smooth_error
-from torchmc._inputs.rows import ArrayLike, Rows, check_count, drop_weightless, scored_rows
-from torchmc._ops.cells import group_sums, pattern_codes, row_blocks
+from torchmc._inputs.arguments import ArrayLike, check_count
+from torchmc._inputs.rows import Rows, counted_rows, scored_rows
+from torchmc._ops.cells import nearest_node
+from torchmc._ops.policy import HOST, at_a_time, in_blocks
 
 MAX_SIMULATIONS = 100_000
 _DRAWS, _DRAWS_PER_GROUP = 50_000, (250, 2000)
-_BATCH = 100
+_CHANCES = 2**31  # a draw is one of this many equally likely integers
+_MESHES = 65, 257, NODES
 
 
 def in_canonical_order(rows: Rows) -> Rows:
-    """Float64 rows in an order that only their values decide, so that shuffling changes no draw."""
-    device = rows.score.device
-    words = -(-rows.groups.shape[1] // 8)
-    generator = torch.Generator().manual_seed(0)
-    mixers = (torch.randint(2**62, (words + 2,), generator=generator) * 2 + 1).to(device)
-    key = torch.empty_like(rows.score, dtype=torch.int64)
-    for block in row_blocks(key.shape[0], words + 4, device):
-        score, target, groups, weight = rows.take(block)
-        mixed = (pattern_codes(groups, 8) * mixers[2:]).sum(1)
-        mixed += score.float().view(torch.int32) * mixers[:1]
-        if weight is not None:
-            mixed += weight.float().view(torch.int32) * mixers[1:2]
+    """The rows in an order that only their values decide, so that shuffling changes no draw.
+
+    From the top, a key is 18 bits of the score, 32 of a hash of the score, weight and groups, and
+    12 of the label.
+    """
+    odd = np.random.default_rng(0).integers(2**62, size=rows.groups.num_groups + 2) * 2 + 1
+    mixers = torch.from_numpy(odd).to(rows.score.device)
+
+    def key(of_groups: Tensor, score: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        mixed = of_groups + score.float().view(torch.int32) * mixers[:1]
+        mixed += weight.float().view(torch.int32) * mixers[1:2]
         identity = (mixed >> 32) & (2**32 - 1)
-        key[block] = (score * 2**18).long() << 44 | identity << 12 | (target * 4095).long()
-    return rows.take(key.argsort())
+        return (score * 2**18).long() << 44 | identity << 12 | (target * 4095).long()
+
+    of_groups = rows.groups.sum_over_groups(mixers[2:])
+    return rows.take(in_blocks(key, of_groups, *rows[:2], rows.weight_or_ones()).argsort())
 
 
-def nearest_node(probs: Tensor, nodes: int) -> Tensor:
-    return (probs * (nodes - 1)).round_().long()
+class Draws:
+    """Uniform integers for each of R rows in S simulations, the same on every device.
+
+    Simulation ``(a, b)`` of a square takes the exclusive or of a row's a-th and b-th numbers from
+    two short lists, which are drawn on the host. Within a simulation the rows are independent, and
+    so are any three simulations. So a mean over the simulations has the expectation, variance and
+    skew that it has with independent ones, from 2 sqrt(S) numbers a row.
+    """
+
+    def __init__(self, rows: int, simulations: int, seed: int, device: torch.device) -> None:
+        self.side = math.isqrt(simulations - 1) + 1
+        generator = np.random.default_rng(seed % 2**64).bit_generator
+        bits = torch.from_numpy(generator.random_raw(rows * self.side).view(np.int32)).to(device)
+        self.first, self.second = bits.bitwise_and_(_CHANCES - 1).view(2, rows, self.side)
+
+    def batches(self, simulations: int, size: int) -> Iterator[Tensor]:
+        """``(R, s)`` for the first ``simulations``, each of which makes ``size`` numbers."""
+        step = at_a_time(size // 4, self.first.device)
+        across, down = min(max(step, 8), self.side), max(step // self.side, 1)
+        for a in range(0, -(-simulations // self.side), down):
+            for b in range(0, self.side, across):
+                if (left := simulations - a * self.side - b) > 0:
+                    square = (
+                        self.first[:, a : a + down, None] ^ self.second[:, None, b : b + across]
+                    )
+                    yield square.flatten(1)[:, :left]
 
 
 class CalibratedLabels:
-    """Residuals of labels drawn from the scores of float64 rows, summed by group and mesh node.
+    """Residuals of labels drawn from the scores of the rows, summed by group and mesh node.
 
     Every row of a small group is drawn. In a large group one row stands in for several, with a
     two-point draw of the same variance and skew as their sum, so the cost does not grow with N.
     """
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, simulations: int, seed: int) -> None:
         weight = rows.weight_or_ones()
-        variance = rows.score * (1 - rows.score) * weight.square()
-        self.total, squares, self.variance = group_sums(
-            rows.groups, weight, weight.square(), variance
+        variance = in_blocks(lambda p, w: p * (1 - p) * w.square(), rows.score, weight)
+        self.total, squares, self.variance = rows.groups.totals(
+            lambda block: torch.stack([weight[block], weight[block].square(), variance[block]])
         )
         self.typical_weight = squares / self.total
         self.standard_error = self.variance.sqrt() / self.total
-        chosen, stands_for = self._stand_ins(rows.groups, variance)
+        chosen, stands_for = self._stand_ins(rows, variance)
         by_score = rows.score[chosen].argsort(stable=True)
         chosen, stands_for = chosen[by_score], stands_for[by_score]
-        score, variance = rows.score[chosen], variance[chosen] * stands_for
-        skew = (1 - 2 * score) / (stands_for * score * (1 - score)).sqrt()
+        self.score, variance = rows.score[chosen], variance[chosen] * stands_for
+        skew = (1 - 2 * self.score) / (stands_for * self.score * (1 - self.score)).sqrt()
         root = (4 + skew.square()).sqrt()
-        self.chance = (2 / (root * (root + skew.abs()))).float()[:, None]  # of the rarer outcome
-        jump = variance.sqrt() * root * torch.where(skew < 0, 1, -1)
+        chance = 2 / (root * (root + skew.abs()))  # of the rarer outcome
+        self.bar = (chance * _CHANCES).round_().int()[:, None]
+        self.chance = (self.bar / _CHANCES).float()
+        self.jump = variance.sqrt() * root * torch.where(skew < 0, 1, -1)
 
-        groups = rows.groups[chosen]
-        scale = (self.variance / group_sums(groups, variance)[0]).sqrt() / self.total
-        self.score = score
-        self.group, self.row = groups.T.contiguous().nonzero().T.contiguous()
-        self.size = (jump[self.row] * scale[self.group]).float()
+        groups = rows.groups.take(chosen)
+        self.scale = (self.variance / groups.totals(variance.__getitem__)).sqrt() / self.total
+        self.members = groups.member_lists()
+        self.draws = Draws(chosen.shape[0], simulations, seed, chosen.device)
 
-    def _stand_ins(self, groups: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    def _stand_ins(self, rows: Rows, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Sample rows in proportion to their largest share of any group's variance."""
-        draws = min(max(_DRAWS // groups.shape[1], _DRAWS_PER_GROUP[0]), _DRAWS_PER_GROUP[1])
-        demand = (draws / self.variance.clamp(min=1e-30)).float()
-        blocks = row_blocks(groups.shape[0], groups.shape[1], groups.device)
-        chance = torch.cat([(groups[block] * demand).amax(1) for block in blocks]) * variance
-        passed = chance.clamp_(max=1).cumsum(0).add_(0.5).floor_()
-        chosen = passed.diff(prepend=passed.new_zeros(1)).nonzero()[:, 0]
+        fewest, most = _DRAWS_PER_GROUP
+        draws = min(max(_DRAWS // rows.groups.num_groups, fewest), most)
+        demand = draws / self.variance.clamp(min=1e-30)
+        chance = rows.groups.max_over_groups(demand).mul_(variance).clamp_(max=1)
+        passed = chance.clone().cumsum_(0).add_(0.5).floor_()
+        chosen = torch.cat([passed[:1] > 0, passed[1:] > passed[:-1]]).nonzero()[:, 0]
         return chosen, 1 / chance[chosen]
 
-    def draw(self, simulations: int, seed: int, nodes: int) -> Iterator[Tensor]:
-        """Batches of ``(S, G, nodes)`` mean residuals, each row at its nearest node."""
-        generator = torch.Generator(self.chance.device).manual_seed(seed)
-        empty = torch.where(self.total > 0, 0, math.nan).float()[:, None]
-        bags = torch.arange(empty.shape[0] * nodes, device=empty.device)
-        place = self.group * nodes + nearest_node(self.score, nodes)[self.row]
-        starts = torch.searchsorted(place, bags)
-        batch = max(8, min(_BATCH, 2**23 // max(self.chance.shape[0], bags.shape[0])))
-        for done in range(0, simulations, batch):
-            count = min(batch, simulations - done)
-            draws = self.chance.new_empty(self.chance.shape[0], count).uniform_(generator=generator)
-            surprise = draws.lt_(self.chance).sub_(self.chance)
-            # A sparse product: each bag sums the rows of one group at one node.
-            sums = embedding_bag(
-                self.row, surprise, starts, mode="sum", per_sample_weights=self.size
-            )
-            yield sums.T.contiguous().view(count, -1, nodes).add_(empty)
+    def residuals(self, simulations: int, nodes: int, groups: list[int]) -> Iterator[Tensor]:
+        """Batches of ``(len(groups), nodes, s)`` mean residuals, each row at its nearest node."""
+        lists = [self.members[group] for group in groups]
+        row = torch.cat(lists)
+        table = torch.tensor([groups, [len(rows) for rows in lists]], device=HOST)
+        number, sizes = table.to(row.device)
+        place = torch.repeat_interleave(sizes, output_size=row.shape[0])
+        size = (self.jump[row] * self.scale[number][place]).float()
+        bag = nearest_node(self.score, nodes)[row].add_(place, alpha=nodes)
+        starts = torch.searchsorted(bag, torch.arange(len(groups) * nodes, device=row.device))
 
-    def smooth_errors(self, simulations: int, seed: int) -> Tensor:
-        """``(simulations, G)`` smECE."""
-        # The mesh resolves the smallest noise floor, which is a few standard errors wide.
-        finest = self.standard_error.nan_to_num(1).clamp(min=1 / NODES).min().item()
-        nodes = min(NODES, 2 ** max(6, math.ceil(-math.log2(finest))) + 1)
-        batches = self.draw(simulations, seed, nodes)
-        return torch.cat([smooth_error(residuals, tolerance=0.05) for residuals in batches])
+        def summed(values: Tensor) -> Tensor:  # a sparse product: a bag is one group at one node
+            sums = embedding_bag(row, values, starts, mode="sum", per_sample_weights=size)
+            return sums.view(len(groups), nodes, -1)
+
+        expected = summed(self.chance)
+        for draws in self.draws.batches(simulations, max(self.bar.shape[0], starts.shape[0])):
+            yield summed(draws.lt_(self.bar).float()).sub_(expected)
+
+    def smooth_errors(self, simulations: int) -> Tensor:
+        """``(simulations, G)`` smECE; NaN for an empty group."""
+        # A group's mesh resolves its noise floor, which is a few standard errors wide.
+        needed = (0.5 / self.standard_error).nan_to_num(0).clamp(max=NODES).to(HOST)
+        mesh = torch.bucketize(needed, needed.new_tensor(_MESHES))
+        errors, order = [], []
+        for kind in mesh.unique().tolist():
+            order += (groups := (mesh == kind).nonzero()[:, 0].tolist())
+            batches = self.residuals(simulations, _MESHES[kind], groups)
+            errors.append(torch.cat([smooth_error(r.permute(2, 0, 1), 0.05) for r in batches]))
+        place = torch.tensor(order, device=HOST).argsort().to(self.total.device)
+        return torch.cat(errors, 1).index_select(1, place).masked_fill(self.total == 0, math.nan)
 
 
 def noise_floor(
@@ -121,5 +157,5 @@ def noise_floor(
     0.08
     """
     check_count("simulations", simulations, MAX_SIMULATIONS)
-    rows = in_canonical_order(drop_weightless(scored_rows(probs, probs, groups, weight)))
-    return CalibratedLabels(rows).smooth_errors(simulations, seed)
+    rows = in_canonical_order(counted_rows(scored_rows(probs, probs, groups, weight)))
+    return CalibratedLabels(rows, simulations, seed).smooth_errors(simulations)

@@ -2,20 +2,13 @@
 
 from torch import Tensor
 
-from torchmc._inputs.rows import (
-    MAX_BINS,
-    ArrayLike,
-    Rows,
-    check_count,
-    result_dtype,
-    scored_rows,
-)
-from torchmc._ops.cells import bin_index
-from torchmc._ops.tally import mean_residuals, tally
+from torchmc._errors.tally import Cells, tallied
+from torchmc._inputs.arguments import MAX_BINS, ArrayLike, check_count, result_dtype
+from torchmc._inputs.rows import scored_rows
 
 
-def bin_tally(rows: Rows, n_bins: int) -> Tensor:
-    return tally(rows, lambda probs, residual: ([bin_index(probs, n_bins)], [residual]), n_bins)
+def bins(n_bins: int = 10) -> Cells:
+    return Cells(check_count("n_bins", n_bins, MAX_BINS), smooth=False)
 
 
 def binned_error(residuals: Tensor) -> Tensor:
@@ -48,5 +41,5 @@ def ece(
     0.475
     """
     rows = scored_rows(probs, target, groups, weight)
-    error = binned_error(mean_residuals(bin_tally(rows, check_count("n_bins", n_bins, MAX_BINS))))
+    error = binned_error(tallied(rows, bins(n_bins)))
     return (error[0] if groups is None else error).to(result_dtype(rows.score))

@@ -1,14 +1,18 @@
-"""The primitive under nearly everything: a sum over (group, score cell)."""
+"""The cells that scores fall in, and sums into cells."""
 
-from collections.abc import Iterator
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from torchmc._ops.fusing import TRIAL_ROWS, trusted_kernels
+from torchmc._ops.policy import product_dtype, wants_kernels
+
 # A score this close under a bin's edge, relatively, is on it: 0.7 is 0.69999999 in float32.
 EDGE_SLACK = 1 + 2.0**-22
-
-_WORDS = {4: torch.int32, 8: torch.int64}
+FEW_CELLS = 32
+_CACHE_LINES = 16  # numbers between two threads' sums, so that they share no line
+_SMALL_PRODUCT = 2**22  # multiplications that float64 does at once on any device
 
 
 def bin_index(probs: Tensor, n_bins: int) -> Tensor:
@@ -16,66 +20,58 @@ def bin_index(probs: Tensor, n_bins: int) -> Tensor:
     return (probs * (n_bins * EDGE_SLACK)).long().clamp_(0, n_bins - 1)
 
 
-def row_blocks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
-    """Slices of rows, sized so that ``width`` numbers a row stay in cache or fill a GPU."""
-    size = max(256, 2 ** (19 if device.type == "cpu" else 26) // max(width, 1))
-    return (slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size))
+def between_nodes(probs: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+    """The mesh node at or below each score, and the share that goes to the next one."""
+    position = probs * (nodes - 1.0)
+    left = position.long().clamp_(0, nodes - 2)
+    return left, position.sub_(left)
 
 
-def pattern_codes(groups: Tensor, bits: int) -> Tensor:
-    """``(N, G)`` membership as ``(N, ceil(G / bits))`` integers, one bit a group."""
-    rows, num_groups = groups.shape
-    padded = groups.new_zeros(rows, -(-num_groups // bits) * bits)
-    padded[:, :num_groups] = groups
-    # Read `bits` booleans as one word; the product gathers their low bits in its top byte.
-    top = 8 * (bits - 1)
-    gather = sum(1 << (top - 7 * bit) for bit in range(bits))
-    words = padded.view(_WORDS[bits]).mul_(gather)
-    return words.bitwise_right_shift_(top).bitwise_and_(2**bits - 1)
+def nearest_node(probs: Tensor, nodes: int) -> Tensor:
+    return (probs * (nodes - 1.0)).round_().long()
 
 
-def group_cell_sums(groups: Tensor, cell: Tensor, value: Tensor, cells: int) -> Tensor:
-    """``(G, cells)`` sums of ``value`` by ``cell``, both ``(K, N)``, over each group's rows.
+def empty_sums(like: Tensor, *shape: int) -> Tensor:
+    """Zeros for :func:`add_cell_sums` to add to."""
+    return like.new_zeros(*shape[:-1], shape[-1] + _CACHE_LINES)[..., : shape[-1]]
 
-    Rows are first summed by their pattern over a few groups at a time, so a row costs one
-    addition for every eight groups.
 
-    >>> groups = torch.tensor([[True, False], [True, True]])
-    >>> group_cell_sums(groups, torch.tensor([[0, 1]]), torch.tensor([[5, 7]]), 2).tolist()
-    [[5, 7], [0, 7]]
+def add_cell_sums(sums: Tensor, cell: Tensor, value: Tensor) -> Tensor:
+    """Add ``(..., N)`` values to ``(..., cells)`` sums by ``cell``. Leading sizes broadcast.
+
+    On a GPU, rows that go into few cells would queue for the same addresses, so a kernel sums
+    them without atomics.
+
+    >>> add_cell_sums(torch.zeros(2), torch.tensor([1, 0, 1]), torch.tensor([1.0, 2.0, 4.0]))
+    tensor([2., 5.])
     """
-    rows, num_groups = groups.shape
-    if rows == 0 or num_groups == 0:
-        return value.new_zeros(num_groups, cells)
-    load = cell.numel() // cells  # wider patterns pay once their table is well filled
-    if num_groups == 1 or num_groups * cell.numel() < (2**20 if load < 4 else 2**15):
-        member = groups.T.to(value.dtype, memory_format=torch.contiguous_format)
-        inside = (member[:, None] * value).flatten(1)
-        index = cell.reshape(1, -1).expand(num_groups, -1)
-        return value.new_zeros(num_groups, cells).scatter_add_(1, index, inside)
-    bits = 4 if load < 512 or num_groups <= 4 else 8
-    words = -(-num_groups // bits)
-    table = value.new_zeros(words, cells << bits)
-    for block in row_blocks(rows, words * cell.shape[0], value.device):
-        codes = pattern_codes(groups[block], bits).T.to(
-            torch.int64, memory_format=torch.contiguous_format
-        )
-        index = torch.add(cell[None, :, block], codes[:, None], alpha=cells).flatten(1)
-        table.scatter_add_(1, index, value[:, block].reshape(1, -1).expand(words, -1))
-    sums = []
-    for _ in range(bits - 1):
-        outside, inside = table.view(words, 2, -1, cells).unbind(1)
-        sums.append(inside.sum(1))
-        table = outside + inside
-    lowest = table.view(words, 2, cells)[:, 1]
-    return torch.stack([lowest, *reversed(sums)], 1).view(-1, cells)[:num_groups]
+    shape = (*sums.shape[:-1], value.shape[-1])
+    cell, value = (x if x.shape == shape else x.expand(shape) for x in (cell, value))
+    few = sums.shape[-1] <= FEW_CELLS and sums.ndim <= 3 and sums.dtype == torch.float64
+    if few and wants_kernels(sums.device) and cell.numel():
+
+        def agrees(kernels: ModuleType) -> bool:
+            some = cell[..., :TRIAL_ROWS], value[..., :TRIAL_ROWS]
+            expected = torch.zeros_like(sums).scatter_add_(-1, *some)
+            found = kernels.few_cell_sums(*some, sums.shape[-1])
+            return bool(((found - expected).abs() > 1e-9 * some[1].abs().max()).sum() == 0)
+
+        if kernels := trusted_kernels(sums.device, ("few cells", sums.shape[-1]), agrees):
+            return sums.add_(kernels.few_cell_sums(cell, value, sums.shape[-1]))
+    return sums.scatter_add_(-1, cell, value)
 
 
-def group_sums(groups: Tensor, *values: Tensor) -> Tensor:
-    """``(len(values), G)`` sums of each ``(N,)`` value over each group's rows."""
-    sums = values[0].new_zeros(groups.shape[1], len(values))
-    slot = torch.arange(len(values), device=groups.device)[:, None]
-    for block in row_blocks(groups.shape[0], len(values), groups.device):
-        stacked = torch.stack([value[block] for value in values])
-        sums += group_cell_sums(groups[block], slot.expand_as(stacked), stacked, len(values))
-    return sums.T
+def gram_sums(design: Tensor, weight: Tensor) -> Tensor:
+    """``(B, V, T, T)`` sums of ``w x x'`` for ``(B, T, n)`` columns x and ``(B, V, n)`` weights w.
+
+    A large one is multiplied in float32, which most GPUs do 32 times as fast as float64. The
+    caller keeps n to about a thousand, and adds up the float64 results.
+    """
+    (batch, terms, rows), kinds = design.shape, weight.shape[1]
+    large = batch * kinds * terms * terms * rows > _SMALL_PRODUCT
+    dtype = product_dtype(design.device) if large else torch.float64
+    design, weight = design.to(dtype), weight.to(dtype)
+    scaled = (weight[:, :, None] * design[:, None]).flatten(1, 2)
+    # Autocast leaves a call with `out` alone.
+    grams = torch.bmm(scaled, design.mT, out=scaled.new_empty(batch, kinds * terms, terms))
+    return grams.view(batch, kinds, terms, terms).double()

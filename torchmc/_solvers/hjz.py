@@ -1,13 +1,18 @@
 """The game dynamics of Haghtalab, Jordan and Zhao (2023): an adversary against a learner."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmc._inputs.rows import Rows
-from torchmc._ops.cells import EDGE_SLACK, bin_index, group_cell_sums
+from torchmc._ops.cells import EDGE_SLACK, bin_index
+from torchmc._ops.membership import as_bytes
+from torchmc._ops.policy import HOST, allocate, at_a_time, in_blocks, moved
+from torchmc._ops.replay import repeatable
+from torchmc._ops.selection import select
 from torchmc._solvers.logistic import finite
 
 LEARNERS = ("hedge", "optimistic_hedge", "prod", "gradient_descent")
@@ -37,10 +42,6 @@ class Moves(NamedTuple):
     bounds: Tensor
 
 
-def _start(logits: Tensor, on_probs: bool) -> Tensor:
-    return logits.sigmoid() if on_probs else finite(logits, _CERTAIN)
-
-
 def _move(learner: str, step: float, direction: float) -> float:
     if learner == "prod":
         return math.log(max(1 - step * (0.5 - direction), 1e-12) / (1 - step / 2))
@@ -50,103 +51,184 @@ def _move(learner: str, step: float, direction: float) -> float:
 
 def _gumbel_noise(players: Players, rounds: int, actions: int) -> Tensor:
     """The largest of log weight plus this noise is a sample in proportion to weight."""
+    noise = torch.zeros(rounds, actions, dtype=torch.float64, device=HOST)
     if players.adversary == "best_response":
-        return torch.zeros(rounds, actions, dtype=torch.float64)
-    generator = torch.Generator().manual_seed(players.seed)
-    return -(-torch.rand(rounds, actions, dtype=torch.float64, generator=generator).log()).log()
+        return noise
+    return -(-noise.uniform_(generator=torch.Generator().manual_seed(players.seed)).log()).log()
 
 
-def fit_hjz(rows: Rows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
-    """Moves for each setting, fitted side by side on rows whose score is a logit."""
-    logits, target, groups, _ = rows
-    count, batch, cells = logits.shape[0], len(settings), groups.shape[1] * n_bins
-    weight = rows.weight_or_ones() / rows.weight_or_ones().sum()
-    table, times = logits.new_tensor, range(1, rounds + 1)
-    on_probs = table([s.learner == "gradient_descent" for s in settings]).bool()
-    optimistic = table([s.learner == "optimistic_hedge" for s in settings])
-    steps = table([[s.decay**t for s in settings] for t in times])
-    moves = table(
-        [[[_move(s.learner, s.decay**t, d) for d in (0.5, -0.5)] for s in settings] for t in times]
-    )
-    samples = table([s.adversary != "best_response" for s in settings])[:, None]
-    foresight = table([s.adversary == "optimistic_hedge" for s in settings])[:, None]
-    rates = table([[100 * s.adversary_decay**t for s in settings] for t in times])[..., None]
-    noise = torch.stack([_gumbel_noise(s, rounds, 2 * cells) for s in settings], 1).to(logits)
+class _Schedule(NamedTuple):
+    """All that is known of S games before they start. T is the rounds, and A the actions."""
 
-    starts = {kind: _start(logits, kind) for kind in set(on_probs.tolist())}
-    first = {}
-    for kind, start in starts.items():
-        probs = start if kind else start.sigmoid()
-        bins = bin_index(probs, n_bins)
-        sums = group_cell_sums(groups, bins[None], ((target - probs) * weight)[None], n_bins)
-        first[kind] = start, probs, bins.short(), sums
-    state, probs, bins, sums = map(
-        torch.stack, zip(*(first[kind] for kind in on_probs.tolist()), strict=True)
-    )
-    last_direction = torch.zeros_like(state, dtype=torch.float32)
-    columns = groups.T.contiguous()
-    log_weights, last_gain = logits.new_zeros(2, batch, 2 * cells)
-    played = []
-    for t in range(rounds):
-        gain = torch.cat([sums.flatten(1), -sums.flatten(1)], 1)
-        log_weights = log_weights + rates[t] / 2 * (gain + foresight * (gain - last_gain))
-        last_gain = gain
+    on_probs: Tensor  # (S,) 1 where the state is a probability, and 0 where it is a logit
+    samples: Tensor  # (S, 1) whether the adversary samples
+    steps: Tensor  # (T, S) the learner's step
+    rounds: Tensor  # (T, S, 5) its moves up and down and its recall; the two rates of the gains
+    noise: Tensor  # (T, S, A)
+
+
+def _schedule(
+    settings: list[Players], rounds: int, actions: int, device: torch.device
+) -> _Schedule:
+    def of_round(players: Players, t: int) -> list[float]:
+        step, rate = players.decay**t, 100 * players.adversary_decay**t / 2
+        recall = step * (players.learner == "optimistic_hedge")
+        foresight = rate * (players.adversary == "optimistic_hedge")
+        moves = [_move(players.learner, step, direction) for direction in (0.5, -0.5)]
+        return [step, *moves, recall, rate + foresight, -foresight]
+
+    times = range(1, rounds + 1)
+    noise = torch.stack([_gumbel_noise(s, rounds, actions) for s in settings], 1)
+    table = noise.new_tensor([[of_round(s, t) for s in settings] for t in times])
+    on_probs = noise.new_tensor([s.learner == "gradient_descent" for s in settings])
+    samples = noise.new_tensor([[s.adversary != "best_response"] for s in settings]).bool()
+    return _Schedule(*moved(device, on_probs, samples, table[..., 0], table[..., 1:], noise))
+
+
+class _Games:
+    """S games on the same rows. Calling it plays one round of each, as a step.
+
+    An action is a direction, a group and a bin. Its gain is the cell's residual sum, signed so
+    that it is positive when moving the cell that way helps.
+    """
+
+    def __init__(self, rows: Rows, plan: _Schedule, n_bins: int, learners: set[str]) -> None:
+        self.rows, self.plan, self.n_bins, self.learners = rows, plan, n_bins, learners
+        self.weight = None if rows.weight is None else rows.weight / rows.weight.mean()
+        shape = plan.on_probs.shape[0], rows.target.shape[0]
+        self.state, self.residual = allocate(rows.score, 2, *shape)
+        self.bins, self.direction = allocate(rows.score, 2, *shape, dtype=torch.int16).zero_()
+        self.sums = rows.score.new_zeros(shape[0], rows.groups.num_groups, n_bins)
+        rows.groups.add_sums(self.sums, self._begin)
+        self.log_weights, self.last_gain = plan.noise.new_zeros(2, *plan.noise.shape[1:])
+        self.round = self.bins.new_zeros(1, dtype=torch.int64)
+        self.actions = torch.zeros_like(plan.steps, dtype=torch.int64)
+        # Each action's direction, group and bin.
+        every = torch.arange(plan.noise.shape[2], device=self.sums.device)
+        down, group = every // self.sums[0].numel(), every // n_bins % rows.groups.num_groups
+        self.meaning = torch.stack([down, group, every % n_bins], 1)
+
+    def _begin(self, block: slice) -> tuple[Tensor, Tensor]:
+        logits, on_probs = self.rows.score[block], self.plan.on_probs[:, None]
+        self.state[:, block] = torch.lerp(finite(logits, _CERTAIN), logits.sigmoid(), on_probs)
+        weight = None if self.weight is None else self.weight[block]
+        probs = self._as_probs(self.state[:, block], on_probs)
+        bins, residual = self._scored(probs, self.rows.target[block], weight)
+        self.bins[:, block], self.residual[:, block] = bins, residual
+        return bins, residual
+
+    def _as_probs(self, state: Tensor, on_probs: Tensor | None) -> Tensor:
+        """Also brings a state that is a probability back within its bounds, in place."""
+        if on_probs is None:
+            return state.sigmoid()
+        state.lerp_(state.clamp(0, 1), on_probs)
+        return state.sigmoid().lerp_(state, on_probs)
+
+    def _scored(
+        self, probs: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        residual = target - probs
+        return bin_index(probs, self.n_bins), residual if weight is None else residual.mul_(weight)
+
+    def __call__(self) -> None:
+        now = self.plan.rounds.index_select(0, self.round)[0]
+        action = self._adversary(*now[:, 3:].split(1, 1))
+        down, group, cell = self.meaning.index_select(0, action).unbind(1)
+        self._learner(group, cell, now.gather(1, down[:, None])[:, 0], now[:, 2], 1 - 2 * down)
+        self.actions.index_copy_(0, self.round, action[None])
+        self.round += 1
+
+    def _adversary(self, rate: Tensor, last_rate: Tensor) -> Tensor:
+        """Hedge's weights grow with the gains; an optimistic one counts the newest twice."""
+        upward = self.sums.flatten(1) / self.state.shape[1]
+        gain = torch.cat([upward, -upward], 1)
+        self.log_weights.addcmul_(gain, rate).addcmul_(self.last_gain, last_rate)
+        self.last_gain.copy_(gain)
+        sample = self.log_weights + self.plan.noise.index_select(0, self.round)[0]
         # Rounding settles ties, such as twin groups, the same way in any row order.
-        preference = torch.where(samples > 0, log_weights + noise[t], (gain * 1e12).round())
-        action = preference.argmax(1)
-        down, group, cell = action // cells, action % cells // n_bins, action % n_bins
-        direction, move = 0.5 - down.double(), moves[t].gather(1, down[:, None])[:, 0]
-        played.append((group, cell, direction, move))
+        return torch.where(self.plan.samples, sample, gain.mul_(1e12).round_()).argmax(1)
 
-        at = ((bins == cell.short()[:, None]) & columns[group]).view(-1).nonzero()[:, 0]
-        setting = at // count
-        row = at - setting * count
-        taken_back = (steps[t] * optimistic).take(setting) * last_direction.take(at)
-        moved = state.take(at) + (move.take(setting) - taken_back)
-        clamped = on_probs.take(setting)
-        moved_probs = torch.where(clamped, moved.clamp(0, 1), moved.sigmoid())
-        moved_bins = bin_index(moved_probs, n_bins)
-        # Only one cell's rows moved, so the sums are updated, not rebuilt.
-        place = torch.stack([cell.take(setting), moved_bins]) + setting * n_bins
-        label = target.take(row)
-        change = torch.stack([probs.take(at) - label, label - moved_probs]) * weight.take(row)
-        update = group_cell_sums(groups.index_select(0, row), place, change, batch * n_bins)
-        sums = sums + update.reshape(-1, batch, n_bins).transpose(0, 1)
-        state.view(-1).scatter_(0, at, torch.where(clamped, moved_probs, moved))
-        probs.view(-1).scatter_(0, at, moved_probs)
-        bins.view(-1).scatter_(0, at, moved_bins.short())
-        last_direction.view(-1).scatter_(0, at, direction.float().take(setting))
+    def _learner(
+        self, group: Tensor, cell: Tensor, move: Tensor, recall: Tensor, sign: Tensor
+    ) -> None:
+        """Move the cell's rows, and update the sums by what they lose and gain."""
+        (_, target, groups, _), cell = self.rows, cell.to(self.bins.dtype)[:, None]
+        # A comparison is several times quicker into its own dtype.
+        inside = torch.eq(self.bins, cell, out=torch.empty_like(self.bins)).bool()
+        chosen = select(inside.logical_and_(groups.columns(group)))
+        state = chosen.of(self.state) + chosen.of_settings(move)
+        if "optimistic_hedge" in self.learners:
+            state.addcmul_(chosen.of(self.direction), chosen.of_settings(recall), value=-0.5)
+            chosen.put(self.direction, chosen.of_settings(sign.to(self.direction.dtype)))
+        mixed = "gradient_descent" in self.learners
+        probs = self._as_probs(state, chosen.of_settings(self.plan.on_probs) if mixed else None)
+        weight = None if self.weight is None else chosen.of_rows(self.weight)
+        bins, residual = self._scored(probs, chosen.of_rows(target), weight)
+        both = torch.stack([chosen.of(self.residual), residual])
+        lost, gained = chosen.group_sums(groups, both, bins, self.n_bins)
+        left = cell.long()[:, None].expand(-1, groups.num_groups, -1)
+        self.sums.add_(gained).scatter_add_(2, left, lost.sum(2, keepdim=True).neg_())
+        chosen.put(self.state, state)
+        chosen.put(self.residual, residual)
+        chosen.put(self.bins, bins)
 
-    group, cell, direction, move = (torch.stack(part, 1) for part in zip(*played, strict=True))
-    edges = torch.arange(n_bins + 1, device=logits.device).double() / (n_bins * EDGE_SLACK)
-    edges = torch.where(on_probs[:, None], edges, edges.logit())
-    edges[:, 0], edges[:, -1] = -math.inf, math.inf
+
+def _fit_together(rows: Rows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
+    device = rows.score.device
+    plan = _schedule(settings, rounds, 2 * rows.groups.num_groups * n_bins, device)
+    games = _Games(rows, plan, n_bins, {players.learner for players in settings})
+    play = repeatable(games, device)
+    for _ in range(rounds):
+        play()
+    down, group, cell = games.meaning[games.actions.T].unbind(2)
+    edges = torch.arange(n_bins + 1, device=device).double() / (n_bins * EDGE_SLACK)
+    edges = torch.where(plan.on_probs[:, None] > 0, edges, edges.logit())
+    edges[:, 0].fill_(-math.inf)
+    edges[:, -1].fill_(math.inf)
     span = torch.stack([edges.gather(1, cell), edges.gather(1, cell + 1)], 2)
-    recall = torch.stack([steps.T, direction], 2)
+    move = plan.rounds.transpose(0, 1).gather(2, down[..., None])[..., 0]
+    recall = torch.stack([plan.steps.T, 0.5 - down.double()], 2)
+    bounds = torch.arange(2, dtype=torch.float64, device=device)
     return [
         Moves(
             group[i],
             span[i],
             move[i],
             recall[i, : rounds if players.learner == "optimistic_hedge" else 0],
-            table([0.0, 1.0] if players.learner == "gradient_descent" else []),
+            bounds[: 2 if players.learner == "gradient_descent" else 0],
         )
         for i, players in enumerate(settings)
     ]
 
 
-def apply_hjz(logits: Tensor, groups: Tensor, moves: Moves) -> Tensor:
-    """Replay the rounds on ``(N,)`` float64 logits; returns probabilities."""
-    on_probs, optimistic = moves.bounds.shape[0] > 0, moves.recall.shape[0] > 0
-    state = _start(logits, on_probs)
+def fit_hjz(rows: Rows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
+    """Moves for each setting, fitted side by side on rows whose score is a logit."""
+    if len(settings) > 1:  # a cell's rows then lie close together in memory
+        coarse = in_blocks(lambda logits: (logits.sigmoid() * 15.9).byte(), rows.score)
+        rows = rows.take(coarse.argsort(stable=True))
+    waiting = sorted(set(settings))  # by learner: a batch leaves out what only others need
+    together = at_a_time(rows.target.shape[0] // 2, rows.score.device)
+    fits: dict[Players, Moves] = {}
+    for first in range(0, len(waiting), together):
+        some = waiting[first : first + together]
+        fits.update(zip(some, _fit_together(rows, some, rounds, n_bins), strict=True))
+    return [fits[players] for players in settings]
+
+
+def apply_hjz(logits: Tensor, groups: Tensor, fits: Sequence[Moves]) -> Tensor:
+    """``(S, N)`` probabilities: the rounds of S heads, replayed on ``(N,)`` float64 logits.
+
+    The heads have the same kind of learner, and so tables of the same shapes.
+    """
+    group, span, move, recall, bounds = (torch.stack(part, 1) for part in zip(*fits, strict=True))
+    on_probs, optimistic = bounds.shape[0] > 0, recall.shape[0] > 0
+    state = (logits.sigmoid() if on_probs else finite(logits, _CERTAIN)).expand(len(fits), -1)
     last_direction = torch.zeros_like(state)
-    # For a row outside the round's group, the span is made empty.
-    members = groups.T.contiguous().index_select(0, moves.group)
-    lows = torch.where(members, moves.span[:, :1], math.inf).unbind()
-    highs, sizes = moves.span[:, 1].unbind(), moves.move.unbind()
-    steps, directions = moves.recall[:, 0].unbind(), moves.recall[:, 1].unbind()
-    for t, (low, high, size) in enumerate(zip(lows, highs, sizes, strict=True)):
-        inside = state.clamp(low, high).eq_(state)
+    members = as_bytes(groups.T.contiguous()[group]).unbind()
+    lows, highs, sizes = span[..., :1].unbind(), span[..., 1:].unbind(), move[..., None].unbind()
+    steps, directions = recall[..., :1].unbind(), recall[..., 1:].unbind()
+    for t, size in enumerate(sizes):
+        inside = state.clamp(lows[t], highs[t]).eq_(state).mul_(members[t])
         if optimistic:
             size = torch.addcmul(size, last_direction, steps[t], value=-1)
             last_direction = torch.lerp(last_direction, directions[t], inside)

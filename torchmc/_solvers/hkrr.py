@@ -1,15 +1,34 @@
-"""The multicalibration algorithm of Hébert-Johnson, Kim, Reingold and Rothblum (2018)."""
+"""The multicalibration algorithm of Hébert-Johnson, Kim, Reingold and Rothblum (2018).
 
-from typing import NamedTuple
+Scores are held as positions, counted in bins, so that a position's whole part is its bin.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchmc._inputs.rows import Rows
-from torchmc._ops.cells import EDGE_SLACK, bin_index
+from torchmc._ops.cells import EDGE_SLACK, add_cell_sums, bin_index, empty_sums
+from torchmc._ops.membership import as_numbers, packed
+from torchmc._ops.policy import (
+    HOST,
+    allocate,
+    at_a_time,
+    can_look,
+    in_blocks,
+    moved,
+    row_blocks,
+    surely_none,
+)
+from torchmc._ops.replay import repeatable
 
 MAX_PATCHES = 100_000
 _TIE = 1 - 1e-9  # a cell exactly on a threshold passes it, in whatever order it was summed
+PATCHES_AT_A_TIME = 128
+_LIST_ROWS = 4096  # from this many rows it pays to find each group's own
 
 
 class Patches(NamedTuple):
@@ -20,80 +39,174 @@ class Patches(NamedTuple):
     probs: Tensor
 
 
+class _Piece(NamedTuple):
+    """A block of the rows of a cohort. ``first`` is the first cell of each row's group."""
+
+    row: Tensor
+    target: Tensor
+    weight: Tensor | None
+    first: Tensor | None
+
+    def part(self, block: slice) -> "_Piece":
+        weight, first = (x if x is None else x[block] for x in (self.weight, self.first))
+        return _Piece(self.row[block], self.target[block], weight, first)
+
+
+class _Cohort(NamedTuple):
+    """Neighbouring groups that share no row: patching them at once equals doing so in turn."""
+
+    cells: slice
+    pieces: list[_Piece]
+
+
 def bin_means(probs: Tensor, values: Tensor, weight: Tensor, n_bins: int) -> Tensor:
     """The weighted mean of ``values`` in each bin of ``probs``; an empty bin's is its middle."""
-    bins = bin_index(probs, n_bins)
-    mass = probs.new_zeros(n_bins).scatter_add_(0, bins, weight)
-    sums = probs.new_zeros(n_bins).scatter_add_(0, bins, values * weight)
+    mass, sums = both = empty_sums(probs, 2, n_bins)
+    for block in row_blocks(probs.shape[0], 4, probs.device):
+        amounts = torch.stack([weight[block], values[block] * weight[block]])
+        add_cell_sums(both, bin_index(probs[block], n_bins), amounts)
     middle = (torch.arange(n_bins, dtype=probs.dtype, device=probs.device) + 0.5) / n_bins
     return torch.where(mass > 0, sums / mass, middle).clamp(0, 1)
 
 
+def _cohorts(rows: Rows, n_bins: int) -> list[_Cohort]:
+    lists, cohorts = rows.groups.member_lists(), []
+    target = in_blocks(lambda labels: labels * (n_bins * EDGE_SLACK), rows.target)
+    for run in rows.groups.disjoint_runs():
+        row, first = lists[run.start], None
+        if len(run) > 1:
+            row = torch.cat([lists[group] for group in run])
+            firsts = (torch.full_like(lists[group], i * n_bins) for i, group in enumerate(run))
+            first = torch.cat(list(firsts))
+        labels = in_blocks(target.take, row)
+        weight = None if rows.weight is None else in_blocks(rows.weight.take, row)
+        whole = _Piece(row, labels, weight, first)
+        pieces = [whole.part(block) for block in row_blocks(row.shape[0], 8, row.device)]
+        if row.shape[0]:
+            cohorts.append(_Cohort(slice(run.start * n_bins, run.stop * n_bins), pieces))
+    return cohorts
+
+
+class _Sweep:
+    """One pass over the groups for ``(S, N)`` positions, as a step. It leaves ``shifts``."""
+
+    def __init__(self, position: Tensor, bars: Tensor, cohorts: list[_Cohort], n_bins: int) -> None:
+        self.position, self.n_bins = position, n_bins
+        self.sums = empty_sums(position, *bars.shape)
+        self.shifts, self.zero = torch.zeros_like(bars[0]), position.new_zeros(())
+        longest = max((len(piece.row) for _, pieces in cohorts for piece in pieces), default=0)
+        self.amounts = position.new_ones(2, position.shape[0], longest)
+        # Views are made here, once, since on small groups they cost as much as the arithmetic.
+        self.cohorts: list[Any] = [
+            (*(x[..., cells] for x in (self.sums, bars, self.shifts)), [*map(self._views, pieces)])
+            for cells, pieces in cohorts
+        ]
+
+    def _views(self, piece: _Piece) -> tuple[_Piece, Tensor, Tensor]:
+        amounts = self.amounts[..., : piece.row.shape[0]]
+        return piece._replace(row=piece.row.expand_as(amounts[0])), amounts, amounts[1]
+
+    def _placed(self, piece: _Piece) -> tuple[Tensor, Tensor]:
+        position = self.position.gather(1, piece.row)
+        cell = position.long().clamp_max_(self.n_bins - 1)
+        return position, cell if piece.first is None else cell.add_(piece.first)
+
+    def __call__(self) -> None:
+        self.sums.zero_()
+        for sums, bars, shift, pieces in self.cohorts:
+            for piece, amounts, residual in pieces:
+                position, cell = placed = self._placed(piece)
+                torch.sub(piece.target, position, out=residual)
+                if piece.weight is not None:
+                    residual.mul_(amounts[0].copy_(piece.weight))
+                add_cell_sums(sums, cell, amounts)
+            size, gap = sums.unbind()
+            gap.div_(size)
+            violated = (sums.abs() >= bars).all(0)
+            torch.where(violated, gap, self.zero, out=shift)
+            if surely_none(violated):
+                continue
+            for piece, _, _ in pieces:
+                position, cell = placed if len(pieces) == 1 else self._placed(piece)
+                position.add_(shift.gather(1, cell)).clamp_(0, self.n_bins * EDGE_SLACK)
+                self.position.scatter_(1, piece.row, position)
+
+
 def fit_hkrr(rows: Rows, alphas: list[float], n_bins: int) -> list[Patches]:
-    """Patches for each alpha, fitted side by side on rows whose score is a probability."""
-    weight, device = rows.weight_or_ones(), rows.score.device
-    cohorts = []
-    for group, column in enumerate(rows.groups.T.contiguous()):
-        if (index := column.nonzero()[:, 0]).numel():
-            mass = weight[: len(index)] if rows.weight is None else weight.index_select(0, index)
-            target = rows.target.index_select(0, index)
-            cohorts.append((group, index, target, mass, mass.sum() * _TIE / n_bins))
-    running = list(range(len(alphas)))
-    probs = rows.score.repeat(len(alphas), 1)
-    patches: list[list[tuple[int, Tensor]]] = [[] for _ in alphas]
-    fits: dict[int, Patches] = {}
+    """Patches for each alpha, fitted side by side on rows whose score is a logit."""
+    device, top, cohorts = rows.score.device, n_bins * EDGE_SLACK, _cohorts(rows, n_bins)
+    mass = rows.group_weights().repeat_interleave(n_bins)
+    # A cell is violated if both its weight and its gap reach their bars.
+    unit_bars = torch.stack([mass / n_bins, torch.full_like(mass, top / 2)]) * _TIE
+    start = in_blocks(lambda logits: logits.sigmoid().mul_(top), rows.score)
+    together = at_a_time(start.shape[0], device)
+    batches = (alphas[first : first + together] for first in range(0, len(alphas), together))
+    return [fit for some in batches for fit in _settled(start, some, unit_bars, cohorts, n_bins)]
+
+
+def _settled(
+    start: Tensor, alphas: list[float], unit_bars: Tensor, cohorts: list[_Cohort], n_bins: int
+) -> list[Patches]:
+    """Sweep until a sweep changes nothing. Its one wait fetches the shifts."""
+    top = n_bins * EDGE_SLACK
+    none = start.new_zeros(0, n_bins, device=HOST)
+    found = [[none[:, 0].long(), none] for _ in alphas]
+    positions, running = [start] * len(alphas), list(range(len(alphas)))
     while running:
-        alpha = probs.new_tensor([alphas[setting] for setting in running])[:, None]
-        least_gap, changed = alpha * (_TIE / 2), set()
-        for group, index, target, mass, share in cohorts:
-            index = index.expand(len(running), -1)
-            scores = probs.gather(1, index)
-            bins = bin_index(scores, n_bins)
-            residual = target - scores if rows.weight is None else (target - scores).mul_(mass)
-            size, gap = probs.new_zeros(2, len(running), n_bins)
-            size.scatter_add_(1, bins, mass.expand_as(bins))
-            gap.scatter_add_(1, bins, residual).div_(size)
-            violated = (size >= alpha * share).logical_and_(gap.abs() >= least_gap)
-            slots = [slot for slot, found in enumerate(violated.tolist()) if any(found)]
-            if slots:
-                shift = torch.where(violated, gap, 0)
-                probs.scatter_(1, index, scores.add_(shift.gather(1, bins)).clamp_(0, 1))
-                changed.update(slots)
-                for slot in slots:
-                    patches[running[slot]].append((group, shift[slot]))
-        for slot, setting in enumerate(running):
-            if len(patches[setting]) > MAX_PATCHES:
-                raise ValueError(
-                    f"HKRR has not settled after {MAX_PATCHES:,} patches at alpha="
-                    f"{alphas[setting]}; raise alpha or use GroupSplines"
-                )
-            if slot not in changed:
-                groups = [group for group, _ in patches[setting]]
-                shifts = [shift for _, shift in patches[setting]]
-                fits[setting] = Patches(
-                    torch.tensor(groups, dtype=torch.int64, device=device),
-                    torch.stack(shifts) if shifts else probs.new_zeros(0, n_bins),
-                    probs[slot],
-                )
-        if len(changed) < len(running):
-            probs, running = probs[sorted(changed)], [running[slot] for slot in sorted(changed)]
-    return [fits[setting] for setting in range(len(alphas))]
+        position = allocate(start, len(running), start.shape[0])
+        torch.stack([positions[setting] for setting in running], out=position)
+        bars = torch.stack([unit_bars * alphas[setting] for setting in running], 1)
+        sweep = _Sweep(position, bars, cohorts, n_bins)
+        run, changed = repeatable(sweep, start.device), running
+        while changed == running:  # a setting that has settled then leaves the batch
+            run()
+            changed = []
+            for slot, shifts in enumerate(sweep.shifts.to(HOST).view(len(running), -1, n_bins)):
+                setting, group = running[slot], shifts.any(1).nonzero()[:, 0]
+                positions[setting] = position[slot]
+                new = group, shifts[group] / top
+                found[setting] = [torch.cat(both) for both in zip(found[setting], new, strict=True)]
+                changed += [setting] if len(group) else []
+                if len(found[setting][0]) > MAX_PATCHES:
+                    raise ValueError(
+                        f"HKRR has not settled after {MAX_PATCHES:,} patches at alpha="
+                        f"{alphas[setting]}; raise alpha or use GroupSplines"
+                    )
+        running = changed
+    tables = moved(start.device, *(table for own in found for table in own))
+    return list(map(Patches, tables[::2], tables[1::2], (own.div_(top) for own in positions)))
 
 
-def apply_hkrr(probs: Tensor, groups: Tensor, group: Tensor, shift: Tensor) -> Tensor:
-    """Replay the patches on ``(N,)`` float64 probabilities."""
-    if group.shape[0] == 0:
-        return probs
-    # Counted in bins, a score's whole part is its bin. A score of 1 gets a copy of the last.
-    top = shift.shape[1] * EDGE_SLACK
-    tables, position = torch.cat([shift, shift[:, -1:]], 1) * top, probs * top
-    members = groups.T.to(probs.dtype, memory_format=torch.contiguous_format)
-    # A traced program cannot read the list of groups, and has to copy a row for each patch.
-    traced = torch.compiler.is_compiling()
-    columns = (members.index_select(0, group) if traced else members).unbind()
-    for index, table in zip(
-        range(len(columns)) if traced else group.tolist(), tables.unbind(), strict=True
-    ):
-        move = table.index_select(0, position.long())
-        position = torch.addcmul(position, move, columns[index]).clamp_(0, top)
+def apply_hkrr(
+    probs: Tensor, groups: Tensor, group: Sequence[Tensor], shift: Sequence[Tensor]
+) -> Tensor:
+    """``(S, N)``: the patches of each of S heads, replayed on ``(N,)`` float64 probabilities."""
+    top = shift[0].shape[1] * EDGE_SLACK
+    position = (probs * top).repeat(len(group), 1)
+    tables = [torch.cat([own, own[:, -1:]], 1) * top for own in shift]  # 1 is in the last bin
+
+    def patched(position: Tensor, table: Tensor, member: Tensor) -> Tensor:
+        return torch.addcmul(position, table.gather(-1, position.long()), member).clamp_(0, top)
+
+    if can_look(probs) and probs.shape[0] >= _LIST_ROWS:
+        lists, one = packed(groups).member_lists(), probs.new_ones(())
+        for setting, (numbers, own) in enumerate(zip(group, tables, strict=True)):
+            state = position[setting]
+            for number, table in zip(numbers.tolist(), own.unbind(), strict=True):
+                row = lists[number]
+                state.scatter_(0, row, patched(state.index_select(0, row), table, one))
+        return position / top
+
+    numbers, own = _side_by_side(group), _side_by_side(tables)
+    columns = groups.T.contiguous()
+    for first in range(0, numbers.shape[0], PATCHES_AT_A_TIME):
+        some = slice(first, first + PATCHES_AT_A_TIME)
+        members = as_numbers(columns[numbers[some]], probs.dtype)
+        for table, member in zip(own[some].unbind(), members.unbind(), strict=True):
+            position = patched(position, table, member)
     return position / top
+
+
+def _side_by_side(tables: Sequence[Tensor]) -> Tensor:
+    """``(P, S, ...)`` from S tables of up to P patches. A patch of zeros changes nothing."""
+    return tables[0][:, None] if len(tables) == 1 else pad_sequence(list(tables))

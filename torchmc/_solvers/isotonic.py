@@ -1,71 +1,111 @@
 """Isotonic regression as the lower convex hull of the cumulative sums, a whole array a step."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmc._inputs.rows import Rows
+from torchmc._ops.policy import HOST, can_look, in_blocks, moved, row_blocks, sort_in_place
 
-def _prune_corners(x: Tensor, y: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+_FEW_POINTS = 8192  # these go to the host, where the search for their hull never waits
+_TIE = 1e-15  # as in scikit-learn, scores within float64's resolution are ties
+
+# Probabilities, labels and perhaps weights, for a slice of the rows in order of score.
+Ordered = Callable[[slice], tuple[Tensor, Tensor, Tensor | None]]
+
+
+def _in_order(rows: Rows) -> Ordered:
+    """Non-negative floats sort as their bits do, and integers sort several times faster."""
+    logits, target, _, weight = rows
+    if weight is None and can_look(target) and not in_blocks(_is_soft, target).any():
+        # A 0/1 label rides in its key's last bit, so nothing has to be gathered afterwards.
+        keys = sort_in_place(
+            in_blocks(lambda z, y: y.long().add_(_bits(z), alpha=2), logits, target)
+        )
+        return lambda at: ((keys[at] >> 1).view(torch.float64), (keys[at] & 1).double(), None)
+    bits, order = in_blocks(_bits, logits).sort()
+    return lambda at: (
+        bits[at].view(torch.float64),
+        target.index_select(0, order[at]),
+        None if weight is None else weight.index_select(0, order[at]),
+    )
+
+
+def _bits(logits: Tensor) -> Tensor:
+    return logits.sigmoid().view(torch.int64)
+
+
+def _is_soft(target: Tensor) -> Tensor:
+    return target.frac().bool()
+
+
+def _candidates(rows: Rows) -> Iterator[Tensor]:
+    """Points that may be on the hull, a block of rows at a time, as ``(4, n)`` tensors.
+
+    There is a point wherever the score rises. It has the weight and the weighted labels up to
+    there, and the scores before and after it.
+    """
+    ordered, count = _in_order(rows), rows.target.shape[0]
+    last = pad(ordered(slice(1))[0].expand(2), (2, 0))[:, None]
+    yield last
+    totals = last[:2]
+    for block in row_blocks(count, 4, last.device):
+        probs, target, weight = ordered(block)
+        following = ordered(slice(block.stop, block.stop + 1))[0]
+        points = probs.new_empty(4, probs.shape[0])
+        if weight is None:
+            torch.arange(1, probs.shape[0] + 1, out=points[0], device=probs.device)
+        else:
+            torch.cumsum(weight, 0, out=points[0])
+        torch.cumsum(target if weight is None else target * weight, 0, out=points[1])
+        totals = points[:2].add_(totals)[:, -1:]
+        points[2] = probs
+        torch.cat([probs[1:], following if len(following) else probs[-1:] + 1], out=points[3])
+        yield _pruned(_kept(points, points[3] - points[2] >= _TIE), _FEW_POINTS)
+
+
+def _kept(points: Tensor, keep: Tensor) -> Tensor:
+    return points.gather(1, keep.nonzero().T.expand(4, -1))
+
+
+def _pruned(points: Tensor, enough: int) -> Tensor:
     """Drop each point that is not under its neighbours' chord, while a quarter of them go."""
-    while x.shape[0] > 2:
-        slope = y.diff() / x.diff()
-        keep = pad(slope[:-1] < slope[1:], (1, 1), value=True).nonzero()[:, 0]
-        worthwhile = keep.shape[0] < 0.75 * x.shape[0]
-        x, y, index = (values.index_select(0, keep) for values in (x, y, index))
-        if not worthwhile:
+    while (count := points.shape[1]) > enough:
+        run, rise = points[:2].diff()
+        slope = rise / run
+        points = _kept(points, pad(~(slope[:-1] >= slope[1:]), (1, 1), value=True))
+        if points.shape[1] > 0.75 * count:
             break
-    return x, y, index
+    return points
 
 
-def _lower_hull(x: Tensor, y: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _lower_hull(points: Tensor) -> Tensor:
     """Quickhull on every chord at once. Pruning alone can need as many passes as points."""
-    x, y, index = _prune_corners(x, y, index)
-    on_hull = pad(torch.zeros_like(x[1:-1], dtype=torch.bool), (1, 1), value=True)
+    # A weight can vanish in a long sum. Its row then joins the ones before it.
+    points = _pruned(_kept(points, pad(points[0].diff() > 0, (1, 0), value=True)), 2)
+    on_hull = pad(torch.zeros_like(points[0, 1:-1], dtype=torch.bool), (1, 1), value=True)
     while not on_hull.all():
-        corner_x, corner_y = x[on_hull], y[on_hull]
+        (x, y), (corner_x, corner_y) = points[:2], _kept(points, on_hull)[:2]
         chord = (on_hull.cumsum(0) - 1).clamp_(max=corner_x.shape[0] - 2)
         slope = corner_y.diff() / corner_x.diff()
-        height = (y - corner_y[chord] - slope[chord] * (x - corner_x[chord])).masked_fill(
-            on_hull, 0
-        )
+        height = y - corner_y[chord] - slope[chord] * (x - corner_x[chord])
+        height.masked_fill_(on_hull, 0)
         lowest = torch.full_like(slope, math.inf).scatter_reduce_(0, chord, height, "amin")
-        keep = (on_hull | (height < 0)).nonzero()[:, 0]
-        on_hull = (on_hull | (height == lowest[chord]))[keep]
-        x, y, index = x[keep], y[keep], index[keep]
-    return x, y, index
+        keep = on_hull | (height < 0)
+        on_hull, points = (on_hull | (height == lowest[chord]))[keep], _kept(points, keep)
+    return points
 
 
-def _monotone_blocks(target: Tensor, weight: Tensor | None, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """The least-squares non-decreasing fit to ordered float64 rows.
-
-    ``ends`` holds the counts of rows after which the fit may step, the last being N.
-    Returns the ``(B + 1,)`` boundaries of the fit's blocks and their ``(B,)`` values.
-    """
-    ends = pad(ends, (1, 0))
-    if weight is None:
-        x = ends.double()
-    else:
-        x, target = pad(weight.cumsum(0), (1, 0))[ends], target * weight
-        counted = pad(x.diff() > 0, (1, 0), value=True)  # a weight can vanish in a long sum
-        x, ends = x[counted], ends[counted]
-    x, y, ends = _lower_hull(x, pad(target.cumsum(0), (1, 0)).index_select(0, ends), ends)
-    return ends, (y.diff() / x.diff()).cummax(0).values
-
-
-def fit_isotonic(probs: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Increasing knots and the fit's values at them, for ``(N,)`` float64 rows; ties are pooled."""
-    # Non-negative floats sort as their bits do, and integers sort several times faster.
-    bits, order = probs.view(torch.int64).sort()
-    probs = bits.view(torch.float64)
-    # As in scikit-learn, scores within float64's resolution are ties.
-    ends = pad(probs.diff() >= 1e-15, (0, 1), value=True).nonzero()[:, 0] + 1
-    weight = None if weight is None else weight.index_select(0, order)
-    bounds, values = _monotone_blocks(target.index_select(0, order), weight, ends)
-    knots = torch.stack([probs[bounds[:-1]], probs[bounds[1:] - 1]], 1).flatten()
+def fit_isotonic(rows: Rows) -> tuple[Tensor, ...]:
+    """Increasing knots in probability and the fit's values at them; ties are pooled."""
+    x, y, before, after = _lower_hull(torch.cat(list(_candidates(rows)), 1).to(HOST))
+    values = (y.diff() / x.diff()).cummax(0).values.clamp(0, 1)
+    knots = torch.stack([after[:-1], before[1:]], 1).flatten()
     distinct = pad(knots.diff() > 0, (1, 0), value=True)
-    return knots[distinct], values.clamp(0, 1).repeat_interleave(2)[distinct]
+    return moved(rows.score.device, knots[distinct], values.repeat_interleave(2)[distinct])
 
 
 def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:

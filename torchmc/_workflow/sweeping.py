@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchmc._errors.binned import bin_tally, binned_error
-from torchmc._errors.smooth import node_tally, smooth_error
-from torchmc._inputs.classes import top_label
-from torchmc._inputs.rows import ArrayLike, as_groups, as_tensor, scored_rows, with_everyone
-from torchmc._ops.tally import mean_residuals, worst
+from torchmc._errors.binned import binned_error, bins
+from torchmc._errors.smooth import MESH, NODES, smooth_error
+from torchmc._errors.tally import residuals_by_cell, worst
+from torchmc._inputs.arguments import ArrayLike, as_binary_logits, as_tensor
+from torchmc._inputs.classes import as_class_logits, is_right
+from torchmc._inputs.faults import check_values
+from torchmc._inputs.rows import checked_logits, float64_rows
+from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
 from torchmc.heads import (
     HJZ,
@@ -24,6 +27,7 @@ from torchmc.heads import (
     TemperatureScaling,
     fit_together,
 )
+from torchmc.heads.batches import predict_together
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,34 +68,35 @@ def _unpack(split: Split) -> tuple[Tensor, ArrayLike, ArrayLike, ArrayLike]:
 
 def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     logits, target, groups, weight = _unpack(split)
-    groups = as_groups(groups, logits.shape[0]).to(logits.device)
-    if heads[0].multiclass:
-        target = top_label(logits, target)[1]
-    logits = logits.double()
-    probs = torch.stack([head.confidence(logits, groups) for head in heads])
-    rows = scored_rows(probs[0], target, with_everyone(groups), weight).in_float64()
+    logits = logits.to(working_device(logits.device))
+    if multiclass := heads[0].multiclass:
+        target = is_right(as_class_logits(logits), target, torch.float64)
+    else:
+        logits = as_binary_logits(logits.double())
+    given = checked_logits(logits, target, groups, weight)
+    rows = float64_rows(given)
+    rows = rows._replace(groups=rows.groups.with_everyone())
+    probs = predict_together(heads, logits, given.groups.bool())
+    if multiclass:
+        check_values(logits=probs)  # a row whose classes are all infinite has no confidence
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
     positive, negative = mass * rows.target, mass * (1 - rows.target)
 
     def summary(probs: Tensor) -> tuple[Tensor, ...]:
-        scored, by_head = rows._replace(score=probs.T), (probs.shape[0], -1)
-        bins = mean_residuals(bin_tally(scored, 10)).unflatten(1, by_head)
-        nodes = mean_residuals(node_tally(scored)).unflatten(1, by_head)
+        scored, safe = rows._replace(score=probs), probs.clamp(1e-7, 1 - 1e-7)
         # The predicted class of many never changes, whatever its confidence.
-        says_yes = (probs > 0.5) | heads[0].multiclass
-        safe = probs.clamp(1e-7, 1 - 1e-7)
+        says_yes = torch.gt(probs, -1 if multiclass else 0.5, out=torch.empty_like(probs))
         return (
-            binned_error(bins).T,
-            smooth_error(nodes.float(), tolerance=1e-3).double().T,
-            torch.where(says_yes, positive, negative).sum(1),
+            binned_error(residuals_by_cell(scored, bins())),
+            smooth_error(residuals_by_cell(scored, MESH).float(), tolerance=1e-3).double(),
+            says_yes @ (positive - negative) + negative.sum(),
             -(safe.log() @ positive + (1 - safe).log() @ negative),
         )
 
-    # As many heads at a time as the device has room for.
-    room = 2**17 if logits.is_cpu else 2**26
-    batches = probs.split(max(1, room // (probs.shape[1] + 256 * groups.shape[1])))
+    size = probs.shape[1] + NODES * rows.groups.num_groups
+    batches = probs.split(at_a_time(size, probs.device))
     ece, smece, accuracy, log_loss = map(torch.cat, zip(*map(summary, batches), strict=True))
-    among = slice(max(groups.shape[1], 1))  # without groups, the worst group is everyone
+    among = slice(max(ece.shape[1] - 1, 1))  # without groups, the worst group is everyone
     return {
         "ece": ece[:, -1],
         "max_ece": worst(ece[:, among]),

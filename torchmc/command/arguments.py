@@ -92,6 +92,9 @@ def _apply(parser: argparse.ArgumentParser) -> None:
 def _export(parser: argparse.ArgumentParser) -> None:
     _head(parser)
     _output(parser.add_argument, "MODEL", "the file to write, such as head.onnx")
+    parser.add_argument(
+        "--float32", action="store_true", help="compute in float32, for runtimes without float64"
+    )
 
 
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}

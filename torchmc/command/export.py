@@ -11,6 +11,7 @@ def run(options: Namespace) -> int:
     """Write a head as an ONNX model, and say what it takes and gives."""
     refuse_overwriting([options.output], [options.head])
     head = load(options.head)
+    head = head.in_float32() if options.float32 else head
     with writing(options.output):
         signature = to_onnx(head, options.output)
     print(f"Wrote {options.output}: {signature}")

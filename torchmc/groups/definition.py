@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import MAX_GROUPS
+from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.groups import partitions
 from torchmc.groups.columns import as_level, read_columns
 from torchmc.groups.conditions import Condition, evaluate, parse

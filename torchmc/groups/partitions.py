@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchmc._inputs.rows import MAX_GROUPS
+from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.groups.columns import NO_NUMBER, Column, Level, as_level
 from torchmc.groups.conditions import Clause
 

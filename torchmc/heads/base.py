@@ -1,28 +1,45 @@
 """What every head shares: checks, fitted state, and immunity to dtype casts."""
 
+import copy
 import inspect
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from torchmc._inputs.rows import (
+from torchmc._inputs.arguments import (
     ArrayLike,
-    Rows,
     as_binary_logits,
-    as_groups,
+    as_matrix,
     as_tensor,
-    fitting_rows,
-    refuse_nan_logits,
+    result_dtype,
+    shaped_groups,
 )
-from torchmc._ops.cells import row_blocks
+from torchmc._inputs.faults import check_values, unusable_rows
+from torchmc._inputs.rows import Rows, checked_logits, counted_rows
+from torchmc._ops.policy import (
+    can_look,
+    has_float64,
+    in_blocks,
+    is_traced,
+    without_autocast,
+    working_device,
+)
 
 if TYPE_CHECKING:
     from torchmc.groups import Groups
 
 Tables = dict[str, Tensor]
+_SMALL_BATCH = 2**16
+
+# For each head and device: the tables that a copy was made from, and that copy. They are kept, not
+# moved, because a CUDA graph holds their addresses.
+_copies: WeakKeyDictionary["Head", dict[torch.device, tuple[list[Any], Any]]]
+_copies = WeakKeyDictionary()
 
 
 class Head(nn.Module):
@@ -36,6 +53,7 @@ class Head(nn.Module):
 
     multiclass: ClassVar[bool] = False
     uses_groups: bool = False
+    smooth: bool = False  # then rounding a score cannot move it across a step
     table_names: ClassVar[tuple[str, ...]] = ()
     # Its length is the number of groups plus one, or 0 before fitting: a shape survives export.
     columns: Tensor
@@ -77,21 +95,56 @@ class Head(nn.Module):
         return self
 
     def forward(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
-        """``(N,)`` probabilities: float64 for float64 logits, otherwise float32."""
+        """``(N,)`` probabilities on the device of ``logits``: float64 if they are, else float32.
+
+        It never waits for the device. So off the CPU, and in a compiled or exported program, a
+        row with a NaN logit or with membership other than 0/1 gives NaN instead of an error.
+        """
         self._check_ready(logits)
-        logits = self._read_logits(logits)
-        rows = logits.shape[0]
-        if self.uses_groups and (groups is not None or self.num_groups):
-            groups = as_groups(groups, rows, self.num_groups).to(logits.device)
-        else:
-            groups = logits.new_zeros((rows, 0), dtype=torch.bool)
-        if torch.compiler.is_compiling() or logits.requires_grad:
-            return self._predict(logits.double(), groups).to(logits.dtype)
-        probs = torch.empty_like(logits)
-        with torch.inference_mode():  # which makes each small operation cheaper
-            for block in row_blocks(rows, max(16, self.num_groups // 4), logits.device):
-                probs[block] = self._predict(logits[block].double(), groups[block])
-        return probs
+        logits, device = self._read_logits(logits), logits.device
+        if not (has_float64(device) or self.smooth):
+            return self.forward(logits.to(working_device(device)), groups).to(device)
+        groups = groups if self.uses_groups else None
+        num_groups = self.num_groups
+        groups = shaped_groups(groups, logits.shape[0], num_groups, device)
+        if checked := can_look(logits):
+            check_values(groups=groups, num_groups=num_groups, logits=logits)
+        head = self._on(device)
+
+        def predicted(logits: Tensor, groups: Tensor) -> Tensor:
+            usable = logits if checked else logits.masked_fill(logits.isnan(), 0)
+            probs = head._predict(usable.to(head.columns.dtype), as_matrix(groups, num_groups))
+            probs = probs.to(result_dtype(logits))
+            if checked:
+                return probs
+            unusable = unusable_rows(logits, groups, num_groups)
+            return probs.masked_fill(unusable[:, None] if probs.ndim == 2 else unusable, math.nan)
+
+        width = self._numbers_a_row(logits)
+        with without_autocast(head.columns):
+            if is_traced() or logits.requires_grad or logits.numel() > _SMALL_BATCH:
+                return in_blocks(predicted, logits, groups, width=width)
+            with torch.inference_mode():  # which makes each small operation cheaper
+                probs = in_blocks(predicted, logits, groups, width=width)
+            return probs.clone()  # an ordinary tensor, which the caller may change or train on
+
+    def in_float32(self) -> Self:
+        """A copy that computes, and exports, in float32 alone. Only smooth heads have one.
+
+        >>> from torchmc import TemperatureScaling
+        >>> TemperatureScaling(2.0).in_float32()(torch.tensor([4.0]))
+        tensor([0.8808])
+        """
+        self._check_ready(self.columns)
+        if not self.smooth:
+            raise ValueError(
+                f"{self!r} has steps, and float32 would move scores across them; GroupSplines "
+                "and the temperature, Platt and beta heads can compute in float32"
+            )
+        narrow = copy.deepcopy(self)
+        for head in narrow.modules():
+            head._buffers.update(_converted(head._buffers, None, torch.float32))
+        return narrow
 
     def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
         """The ``(N,)`` probabilities that metrics score: of label 1, or of the predicted class."""
@@ -123,21 +176,53 @@ class Head(nn.Module):
         """Fit heads that share a ``_batch_key``."""
         return [head._solve(rows) for head in heads]
 
+    @classmethod
+    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
+        """``(H, N)`` from heads that share a ``_serving_key``, and are on the logits' device."""
+        return torch.stack([head._predict(logits, groups) for head in heads])
+
+    def _serving_key(self) -> tuple[object, ...]:
+        return ()
+
+    def _numbers_a_row(self, logits: Tensor) -> int:
+        """About how many ``_predict`` holds at once, which sizes its blocks of rows."""
+        return 16
+
+    def _on(self, device: torch.device) -> Self:
+        """This head or, if its tables are elsewhere, a shallow copy with them on ``device``."""
+        if self.columns.device == device:
+            return self
+        dtype = self.columns.dtype if has_float64(device) else torch.float32
+        if is_traced():
+            return self._with_tables(_converted(self._buffers, device, dtype))
+        tables = list(self._buffers.values())
+        sources, twin = _copies.setdefault(self, {}).get(device, ([], self))
+        if list(map(id, sources)) != list(map(id, tables)):
+            with torch.inference_mode(False):
+                twin = self._with_tables(_converted(self._buffers, device, dtype))
+            _copies[self][device] = tables, twin
+        return twin
+
+    def _with_tables(self, tables: Tables) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _buffers=tables)
+        return twin
+
     def _batch_key(self) -> tuple[object, ...]:
         return ()
 
     def _read_logits(self, logits: Tensor) -> Tensor:
-        return refuse_nan_logits(as_binary_logits(logits))
+        return as_binary_logits(logits)
 
     def _read_rows(
         self, logits: Tensor, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
     ) -> Rows:
-        return fitting_rows(as_binary_logits(logits), target, groups, weight)
+        return counted_rows(checked_logits(as_binary_logits(logits), target, groups, weight))
 
     def _store(self, tables: Tables, rows: Rows) -> None:
         for name, table in tables.items():
             setattr(self, name, table.clone(memory_format=torch.contiguous_format))
-        self.columns = rows.score.new_zeros(1 + rows.groups.shape[1])
+        self.columns = rows.target.new_zeros(1 + rows.groups.num_groups)
 
     def _check_ready(self, logits: Tensor) -> None:
         if not self.is_fitted:
@@ -147,6 +232,8 @@ class Head(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move_only(table: Tensor) -> Tensor:  # in bfloat16, 0.999 would become 1
+            if not has_float64(fn(table.new_empty(0, dtype=torch.float32)).device):
+                return table  # a call there makes its own copy
             moved = fn(table)
             return moved if moved.dtype == table.dtype else table.to(moved.device)
 
@@ -160,6 +247,13 @@ class Head(nn.Module):
                     loaded = state_dict[prefix + name]
                     setattr(self, name, torch.empty_like(loaded, device=table.device))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _converted(tables: Any, device: torch.device | None, dtype: torch.dtype) -> Tables:
+    return {
+        name: (table.to(dtype) if table.is_floating_point() else table).to(device)
+        for name, table in tables.items()
+    }
 
 
 def fit_together(
@@ -176,10 +270,14 @@ def fit_together(
         batches.setdefault((type(head), head._batch_key()), []).append(head)
     with torch.inference_mode():
         logits = as_tensor(logits, "logits")
-        solved = []
+        logits, solved = logits.to(working_device(logits.device)), []
+        readings: dict[object, Rows] = {}
         for batch in batches.values():
             first = batch[0]
-            rows = first._read_rows(logits, target, groups if first.uses_groups else None, weight)
+            if (reading := (type(first)._read_rows, first.uses_groups)) not in readings:
+                used = groups if first.uses_groups else None
+                readings[reading] = first._read_rows(logits, target, used, weight)
+            rows = readings[reading]
             tables = first._solve_batch(batch, rows)
             solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]
     # Tables made in inference mode could not be trained through or loaded into later.

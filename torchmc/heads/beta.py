@@ -24,6 +24,7 @@ class BetaCalibration(Head):
     [0.5, 0.5, 0.0]
     """
 
+    smooth = True
     table_names = ("coefficients", "infinity")
     coefficients: Tensor
     infinity: Tensor

@@ -8,16 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows, name_groups
-from torchmc._ops.cells import group_cell_sums
-from torchmc._solvers.splines.corrections import (
-    Corrections,
-    corrected_logits,
-    fit_corrections,
-    fit_global_curve,
-    global_logits,
-    pool_by_score,
-)
+from torchmc._inputs.arguments import name_groups
+from torchmc._inputs.rows import Rows
+from torchmc._ops.cells import nearest_node
+from torchmc._solvers.splines.corrections import Corrections, corrected_logits, fit_corrections
+from torchmc._solvers.splines.overall import fit_global_curves, global_logits
 from torchmc.heads.base import Head, Tables
 
 if TYPE_CHECKING:
@@ -80,7 +75,7 @@ class GroupSplines(Head):
     tensor([0.8000, 0.5000])
     """
 
-    uses_groups = True
+    uses_groups = smooth = True
     table_names = ("global_knots", "global_values", *Corrections._fields, "moved_rows", "moved_by")
     global_knots: Tensor
     global_values: Tensor
@@ -96,21 +91,26 @@ class GroupSplines(Head):
         if group_names is None and self.groups is not None:
             group_names = self.groups.names
         counts = self.moved_rows.cpu()
-        scores = torch.arange(counts.shape[1], dtype=torch.float64) / (counts.shape[1] - 1)
+        scores = torch.arange(counts.shape[1], device=counts.device).double() / (
+            counts.shape[1] - 1
+        )
         names = name_groups(group_names, self.num_groups)
         shift = self.moved_by.cpu().masked_fill(counts == 0, math.nan)
         return Adjustments(names, counts.sum(1), scores, shift, counts)
 
     def _solve(self, rows: Rows) -> Tables:
-        knots, values = fit_global_curve(pool_by_score(rows)[0])
+        (knots,), (values,) = fit_global_curves(rows)
         logits = global_logits(rows.score, knots, values)
         corrections, corrected = fit_corrections(rows._replace(score=logits))
-        before, weight = logits.sigmoid(), rows.weight_or_ones()
-        nearest = (before * (_EXPLAINED_SCORES - 1)).round().long()[None]
-        counts, mass, change = (
-            group_cell_sums(rows.groups, nearest, value[None], _EXPLAINED_SCORES)
-            for value in (torch.ones_like(weight), weight, (corrected.sigmoid() - before) * weight)
-        )
+
+        def moves(block: slice) -> tuple[Tensor, Tensor]:
+            before, weight = logits[block].sigmoid(), rows.weight_or_ones()[block]
+            change = (corrected[block].sigmoid() - before) * weight
+            amounts = torch.stack([torch.ones_like(before), weight, change])
+            return nearest_node(before, _EXPLAINED_SCORES), amounts
+
+        sums = logits.new_zeros(3, rows.groups.num_groups, _EXPLAINED_SCORES)
+        counts, mass, change = rows.groups.add_sums(sums, moves)
         return {
             "global_knots": knots,
             "global_values": values,
@@ -123,3 +123,6 @@ class GroupSplines(Head):
         logits = global_logits(logits, self.global_knots, self.global_values)
         corrections = Corrections(*[getattr(self, name) for name in Corrections._fields])
         return corrected_logits(logits, groups, corrections).sigmoid()
+
+    def _numbers_a_row(self, logits: Tensor) -> int:
+        return 32 + self.num_groups // 2

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from torchmc._inputs.rows import MAX_BINS, Rows, check_count
+from torchmc._inputs.arguments import MAX_BINS, check_count
+from torchmc._inputs.rows import Rows
 from torchmc._ops.cells import bin_index
 from torchmc._solvers.hkrr import bin_means
 from torchmc.heads.base import Head, Tables

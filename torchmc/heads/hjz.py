@@ -5,7 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from torchmc._inputs.rows import MAX_BINS, Rows, check_count, with_everyone
+from torchmc._inputs.arguments import MAX_BINS, check_count, with_everyone
+from torchmc._inputs.rows import Rows
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS, Moves, Players, apply_hjz, fit_hjz
 from torchmc.heads.base import Head, Tables
 from torchmc.heads.hkrr import audited_rows
@@ -38,6 +39,7 @@ class HJZ(Head):
 
     uses_groups = True
     table_names = Moves._fields
+    move: Tensor
 
     def __init__(
         self,
@@ -74,11 +76,21 @@ class HJZ(Head):
     def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
         players = [Players(*(head.settings[name] for name in Players._fields)) for head in heads]
         rounds, n_bins = heads[0].settings["rounds"], heads[0].settings["n_bins"]
-        if rounds * n_bins * rows.groups.shape[1] > MAX_CHOICES:
+        if rounds * n_bins * rows.groups.num_groups > MAX_CHOICES:
             raise ValueError(f"HJZ's rounds x bins x groups must not exceed {MAX_CHOICES:,}")
         fits = fit_hjz(audited_rows(heads[0], rows), players, rounds, n_bins)
         return [moves._asdict() for moves in fits]
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
-        moves = Moves(*[getattr(self, name) for name in self.table_names])
-        return apply_hjz(logits, with_everyone(groups), moves)
+        return self._predict_batch([self], logits, groups)[0]
+
+    @classmethod
+    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
+        fits = [Moves(*[getattr(head, name) for name in Moves._fields]) for head in heads]
+        return apply_hjz(logits, with_everyone(groups), fits)
+
+    def _serving_key(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name).shape for name in Moves._fields)
+
+    def _numbers_a_row(self, logits: Tensor) -> int:
+        return 2 + self.move.shape[0] // 16

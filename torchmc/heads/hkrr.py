@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from typing import Self
 
+import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import MAX_BINS, Rows, check_count, with_everyone
+from torchmc._inputs.arguments import MAX_BINS, check_count, with_everyone
+from torchmc._inputs.rows import Rows
 from torchmc._ops.cells import bin_index
-from torchmc._solvers.hkrr import apply_hkrr, bin_means, fit_hkrr
+from torchmc._ops.policy import can_look
+from torchmc._solvers.hkrr import PATCHES_AT_A_TIME, apply_hkrr, bin_means, fit_hkrr
 from torchmc.heads.base import Head, Tables
 
 
 def audited_rows(head: Head, rows: Rows) -> Rows:
     """The rows with the groups that a head with ``include_all`` works on."""
     if head.settings["include_all"]:
-        return rows._replace(groups=with_everyone(rows.groups))
-    if rows.groups.shape[1] == 0:
+        return rows._replace(groups=rows.groups.with_everyone())
+    if rows.groups.num_groups == 0:
         raise ValueError(f"{head!r} has nothing to calibrate without groups")
     return rows
 
@@ -62,7 +65,7 @@ class HKRR(Head):
 
     @classmethod
     def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
-        rows = audited_rows(heads[0], rows)._replace(score=rows.score.sigmoid())
+        rows = audited_rows(heads[0], rows)
         n_bins, weight = heads[0].settings["n_bins"], rows.weight_or_ones()
         fits = fit_hkrr(rows, [head.settings["alpha"] for head in heads], n_bins)
         return [
@@ -77,6 +80,17 @@ class HKRR(Head):
         ]
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
-        probs = apply_hkrr(logits.sigmoid(), with_everyone(groups), self.group, self.shift)
-        n_levels = self.levels.shape[0]
-        return self.levels[bin_index(probs, n_levels)] if n_levels else probs
+        return self._predict_batch([self], logits, groups)[0]
+
+    @classmethod
+    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
+        group, shift = [head.group for head in heads], [head.shift for head in heads]
+        probs = apply_hkrr(logits.sigmoid(), with_everyone(groups), group, shift)
+        levels = torch.stack([head.levels for head in heads])
+        return levels.gather(1, bin_index(probs, levels.shape[1])) if levels.shape[1] else probs
+
+    def _serving_key(self) -> tuple[object, ...]:
+        return self.shift.shape[1], self.levels.shape[0]
+
+    def _numbers_a_row(self, logits: Tensor) -> int:
+        return 2 if can_look(logits) else PATCHES_AT_A_TIME

@@ -26,7 +26,7 @@ class IsotonicRegression(Head):
         super().__init__()
 
     def _solve(self, rows: Rows) -> Tables:
-        knots, values = fit_isotonic(rows.score.sigmoid(), rows.target, rows.weight)
+        knots, values = fit_isotonic(rows)
         return {"knots": knots, "values": values}
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:

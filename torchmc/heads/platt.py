@@ -12,7 +12,7 @@ def smoothed_target(rows: Rows) -> Tensor:
     """Platt's targets, which keep a fit finite on separable rows."""
     weight = rows.weight_or_ones()
     weight = weight / weight.mean().clamp(max=1)  # normalised weights must not count as no data
-    positives = weight @ rows.target
+    positives = torch.linalg.vecdot(weight, rows.target)
     negatives = weight.sum() - positives
     return torch.lerp(1 / (negatives + 2), (positives + 1) / (positives + 2), rows.target)
 
@@ -28,6 +28,7 @@ class PlattScaling(Head):
     tensor([0.2500, 0.7500])
     """
 
+    smooth = True
     table_names = ("coefficients", "infinity")
     coefficients: Tensor
     infinity: Tensor  # empty when the feature is the probability

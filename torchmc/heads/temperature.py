@@ -2,13 +2,23 @@
 
 import math
 import warnings
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from torchmc._inputs.classes import as_class_logits, at_label
-from torchmc._inputs.rows import ArrayLike, Rows, fitting_rows, refuse_nan_logits
-from torchmc._solvers.logistic import finite, fit_logistic, fit_softmax_scale, infinity_stand_in
+from torchmc._inputs.arguments import ArrayLike
+from torchmc._inputs.classes import as_class_logits, at_label, class_target
+from torchmc._inputs.rows import Rows, checked_logits, counted_rows
+from torchmc._ops.policy import in_blocks
+from torchmc._solvers.logistic import (
+    finite,
+    finite_column,
+    fit_logistic,
+    fit_softmax_scale,
+    infinity_stand_in,
+)
 from torchmc.heads.base import Head, Tables
 
 
@@ -23,6 +33,7 @@ class TemperatureScaling(Head):
     (3.641, tensor([0.7500]))
     """
 
+    smooth = True
     table_names = ("divisor", "infinity")
     divisor: Tensor
     infinity: Tensor
@@ -42,14 +53,16 @@ class TemperatureScaling(Head):
 
     def _fixed_tables(self, like: Tensor) -> Tables:
         divisor = self.settings["temperature"]
-        return {"divisor": like.new_tensor(divisor), "infinity": like.new_tensor(1e30)}
+        return {"divisor": like.new_full((), divisor), "infinity": like.new_full((), 1e30)}
 
     def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
-        return fit_logistic(finite(rows.score, infinity)[None], rows.target, rows.weight_or_ones())
+        return fit_logistic(
+            finite_column(rows.score, infinity)[None], rows.target, rows.weight_or_ones()
+        )
 
     def _solve(self, rows: Rows) -> Tables:
         if self.settings["temperature"] is not None:
-            return self._fixed_tables(rows.score)
+            return self._fixed_tables(rows.target)
         infinity = infinity_stand_in(rows.score)
         factor = self._best_factor(rows, infinity)[0]
         if factor < 0:
@@ -62,6 +75,12 @@ class TemperatureScaling(Head):
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         return (finite(logits, self.infinity) / self.divisor).sigmoid()
+
+    @classmethod
+    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
+        tables = {name: [getattr(head, name) for head in heads] for name in cls.table_names}
+        stacked = heads[0]._with_tables({n: torch.stack(t)[:, None] for n, t in tables.items()})
+        return stacked._predict(logits, groups)
 
 
 class MulticlassTemperatureScaling(TemperatureScaling):
@@ -78,24 +97,37 @@ class MulticlassTemperatureScaling(TemperatureScaling):
     multiclass = True
 
     def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
-        return self(logits).amax(1)
+        self._check_ready(logits)
+        width = self._numbers_a_row(as_class_logits(logits))
+        return in_blocks(lambda some: self(some).amax(1), logits, width=width)
 
     def _read_logits(self, logits: Tensor) -> Tensor:
-        return refuse_nan_logits(as_class_logits(logits))
+        return as_class_logits(logits)
 
     def _read_rows(
         self, logits: Tensor, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
     ) -> Rows:
-        logits = self._read_logits(logits).double()
-        # The loss needs only the label's logit: it rides as one more column of the score.
-        labelled = at_label(logits.clamp(-1e300, 1e300), target)
-        score = torch.cat([logits, labelled[:, None]], 1)
-        score = torch.where(score.abs() > 1e38, score * math.inf, score)
-        return fitting_rows(score, torch.zeros_like(labelled), None, weight)
+        """Rows whose target is the label's logit, which is all that the loss needs of it."""
+        logits = as_class_logits(logits)
+        labelled = in_blocks(
+            lambda logits, target: at_label(logits.double().clamp(-1e300, 1e300), target),
+            logits,
+            class_target(target, logits),
+            width=logits.shape[1],
+        )
+        given = checked_logits(logits, torch.zeros_like(labelled), None, weight)
+        return counted_rows(given._replace(target=labelled))
 
     def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
-        score = finite(rows.score, infinity)
-        return fit_softmax_scale(score[:, :-1], score[:, -1], rows.weight_or_ones())
+        labelled = finite(rows.target, infinity)
+        return fit_softmax_scale(rows.score, labelled, rows.weight_or_ones(), infinity)
+
+    @classmethod
+    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
+        return torch.stack([head._predict(logits, groups).amax(1) for head in heads])
+
+    def _numbers_a_row(self, logits: Tensor) -> int:
+        return 4 * logits.shape[1]
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         return (finite(logits, self.infinity) / self.divisor).softmax(1)

@@ -6,8 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchmc._inputs.classes import top_label
-from torchmc._inputs.rows import ArrayLike, Rows
+from torchmc._inputs.arguments import ArrayLike, result_dtype
+from torchmc._inputs.classes import as_class_logits, is_right, top_logit
+from torchmc._inputs.rows import Rows
+from torchmc._ops.policy import has_float64, working_device
 from torchmc.heads.base import Head, Tables
 
 
@@ -30,7 +32,7 @@ class TopLabel(Head):
             raise TypeError(f"TopLabel wraps a binary head, such as GroupSplines(), not {head!r}")
         super().__init__(head=head)
         self.head = head
-        self.uses_groups = head.uses_groups
+        self.uses_groups, self.smooth = head.uses_groups, head.smooth
 
     @property
     def is_fitted(self) -> bool:
@@ -43,8 +45,29 @@ class TopLabel(Head):
     def forward(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
         self._check_ready(logits)
         # In float64, so that runtimes agree on which side of a bin's edge a row falls.
-        probs = self.head(top_label(logits.double())[0], groups)
-        return probs if logits.dtype == torch.float64 else probs.float()
+        dtype, device = self.head.columns.dtype, logits.device
+        if not has_float64(device):
+            if not self.smooth:
+                return self.forward(logits.to(working_device(device)), groups).to(device)
+            dtype = torch.float32
+        return self.head(top_logit(as_class_logits(logits), dtype), groups).to(result_dtype(logits))
+
+    def _read_logits(self, logits: Tensor) -> Tensor:
+        return top_logit(as_class_logits(logits), torch.float64)
+
+    def _on(self, device: torch.device) -> Self:
+        return self
+
+    @classmethod
+    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
+        inner = [wrapper.head._on(logits.device) for wrapper in heads]
+        return inner[0]._predict_batch(inner, logits, groups)
+
+    def _serving_key(self) -> tuple[object, ...]:
+        return type(self.head), self.head._serving_key()
+
+    def _numbers_a_row(self, logits: Tensor) -> int:
+        return self.head._numbers_a_row(logits)
 
     def _batch_key(self) -> tuple[object, ...]:
         return type(self.head), self.head._batch_key()
@@ -52,7 +75,9 @@ class TopLabel(Head):
     def _read_rows(
         self, logits: Tensor, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
     ) -> Rows:
-        return self.head._read_rows(*top_label(logits.double(), target), groups, weight)
+        confidence = self._read_logits(logits)
+        right = is_right(logits, target, torch.float64)
+        return self.head._read_rows(confidence, right, groups, weight)
 
     @classmethod
     def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:

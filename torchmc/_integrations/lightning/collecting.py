@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from torchmc._inputs.rows import with_everyone
+from torchmc._inputs.arguments import with_everyone
 from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.reading import Batch
 from torchmc._integrations.lightning.table import Table, join

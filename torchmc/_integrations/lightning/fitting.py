@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmc._audit.auditing import Audit, audit
-from torchmc._inputs.rows import with_everyone
+from torchmc._inputs.arguments import with_everyone
 from torchmc._integrations.lightning.table import Table
 from torchmc._workflow.sweeping import sweep
 from torchmc.functional import ece, smooth_ece

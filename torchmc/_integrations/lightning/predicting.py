@@ -9,7 +9,8 @@ from pytorch_lightning import LightningModule
 from torchmc._integrations.lightning.fitting import on_device
 from torchmc._integrations.lightning.reading import Reader
 from torchmc._integrations.lightning.shadow import Shadow
-from torchmc._integrations.lightning.table import membership, working_device
+from torchmc._integrations.lightning.table import membership
+from torchmc._ops.policy import working_device
 from torchmc.heads import Head
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
-from torchmc._inputs.rows import as_tensor
+from torchmc._inputs.arguments import as_tensor
 
 Extract = Callable[[Any, Any, Any], Any]
 

@@ -6,8 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows, as_binary_logits, as_column, as_groups, result_dtype
+from torchmc._inputs.arguments import (
+    as_binary_logits,
+    as_column,
+    as_matrix,
+    result_dtype,
+    shaped_groups,
+)
+from torchmc._inputs.faults import check_values
+from torchmc._inputs.rows import Given
 from torchmc._integrations.lightning.reading import Batch
+from torchmc._ops.policy import working_device
 from torchmc.functional import top_label
 from torchmc.heads import Head
 
@@ -31,7 +40,7 @@ class Table(NamedTuple):
     def to(self, device: torch.device | str) -> "Table":
         return self.map(lambda column: column.to(device))
 
-    def scored(self, top: bool, head: Head | None = None) -> Rows:
+    def scored(self, top: bool, head: Head | None = None) -> Given:
         """Probabilities of label 1 or, with ``top``, of the predicted class being right."""
         if top:
             logits, target = top_label(self.logits, self.target)
@@ -39,12 +48,7 @@ class Table(NamedTuple):
         else:
             logits, target = as_binary_logits(self.logits), self.target
         probs = logits.sigmoid() if head is None else head.confidence(self.logits, self.groups)
-        return Rows(probs, target, self.groups, self.weight)
-
-
-def working_device(device: torch.device) -> torch.device:
-    """The model's device, except Apple's, which lacks the float64 that everything computes in."""
-    return torch.device("cpu") if device.type == "mps" else device
+        return Given(probs, target, self.groups, self.weight)
 
 
 def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor:
@@ -55,7 +59,9 @@ def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor
         raise ValueError(
             f"groups has {groups.shape[1]} columns, but group_names lists {num_groups} groups."
         )
-    return as_groups(groups.to(logits.device), len(logits), num_groups)
+    groups = shaped_groups(groups, len(logits), num_groups, logits.device)
+    check_values(groups=groups, num_groups=num_groups)
+    return as_matrix(groups, num_groups)
 
 
 def join(parts: Sequence[Batch] | Sequence[Table], num_groups: int) -> Table:

@@ -1,34 +1,50 @@
-"""The recipe of ``GroupSplines``: a rising global curve, then shrunken curves for the groups."""
+"""The later stages of ``GroupSplines``: shrunken curves for groups, and for pairs of them."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc._inputs.rows import Rows, with_everyone
-from torchmc._ops.cells import group_sums, row_blocks
-from torchmc._solvers.isotonic import interpolate
-from torchmc._solvers.logistic import fit_logistic
-from torchmc._solvers.splines.curves import fit_curves
-from torchmc._solvers.splines.knots import Mesh, along, equal_cells, place_knots
-from torchmc._solvers.splines.shrinkage import Belief
+from torchmc._inputs.arguments import with_everyone
+from torchmc._inputs.rows import Rows
+from torchmc._ops.cells import add_cell_sums, empty_sums, gram_sums
+from torchmc._ops.membership import as_numbers
+from torchmc._ops.policy import HOST, allocate, moved, row_blocks
+from torchmc._solvers.newton import minimise
+from torchmc._solvers.splines.knots import (
+    along,
+    histogram,
+    knot_count,
+    locate,
+    place_knots,
+    smooth_basis,
+)
+from torchmc._solvers.splines.likelihood import (
+    MOST_JOINT,
+    Apart,
+    Basis,
+    Blocks,
+    Placed,
+    Together,
+    find_cells,
+    on_intervals,
+)
+from torchmc._solvers.splines.posterior import Posterior, label_noise, label_variances
+from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, Tiers, on_a_grid
 
-_GLOBAL_BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
-_GROUP_BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
-_STRAIGHT, _FARTHEST = 10.0, 3000.0
-_LEAST_SLOPE = 1e-3
-_POOLS = 2048
-_JOINT_GROUPS = 64
-_MOST_PAIRS = 32
+_BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
+_MOST_PAIRS = 32  # part of the file format: see Corrections
 _PAIR_SURPRISE = 4.0  # in standard errors
 
 
 class Corrections(NamedTuple):
     """For each of a row's terms, a broken line of its globally calibrated logit is added.
 
-    Term t is the rows in both groups ``pairs[t]``; column G of the groups is everyone. ``curves``
-    is ``(T, K)``: the value at the first of the ``(K,)`` ``knots``, then the rise to each next.
+    Term t is the rows in both groups ``pairs[t]``; column G of the groups is everyone. Everyone
+    comes first, then at most 32 true pairs, then single groups. ``curves`` is ``(T, K)``: the
+    value at the first of the ``(K,)`` ``knots``, then the rise to each next.
     """
 
     pairs: Tensor
@@ -36,181 +52,153 @@ class Corrections(NamedTuple):
     curves: Tensor
 
 
-def squash(logits: Tensor) -> Tensor:
-    """The identity within +-10, then logarithmic up to +-18 for infinite logits."""
-    straight = logits.clamp(-_STRAIGHT, _STRAIGHT)
-    beyond = (logits - straight).clamp(-_FARTHEST, _FARTHEST)
-    return straight + beyond.sign() * (1 + beyond.abs()).log()
-
-
-def _as_observations(rows: Rows) -> Tensor:
-    """Weights that sum to the effective number of rows."""
-    weight = rows.weight_or_ones()
-    weight = weight / weight.max()
-    return weight * (weight.sum() / (weight @ weight))
-
-
-def _label_variances(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's squared residual, and what its label being 0 or 1 would add to that."""
-    return (target - probs).square(), target * (1 - target)
-
-
-def _label_noise(observed: Tensor, softness: Tensor) -> Tensor:
-    """The labels' variance over that of 0/1 labels, from the sums of those two."""
-    return ((observed + 1) / (observed + 1 + softness)).clamp(min=0.01)
-
-
-def _noise_of(rows: Rows) -> Tensor:
-    variances = _label_variances(rows.score.sigmoid(), rows.target)
-    return _label_noise(*(rows.weight_or_ones() @ variance for variance in variances))
-
-
-def _knot_count(weight: Tensor, typical: int, growth: float, most: int) -> int:
-    """``typical`` knots at 5,000 rows, growing as this power of the rows."""
-    return min(max(round(typical * (weight.sum().item() / 5000) ** growth), 4), most)
-
-
-def _made_rising(values: Tensor, covariance: Tensor, least_rise: Tensor) -> Tensor:
-    """Hold the worst dip at its least rise until none is left, moving the least certain knots."""
-    covariance = covariance + torch.full_like(values, 1e-8).diag()
-    for _ in range(least_rise.shape[0]):
-        shortfall, k = (least_rise - values.diff()).max(0)
-        if shortfall < 1e-9:
-            break
-        response = covariance[k + 1] - covariance[k]
-        variance = (response[k + 1] - response[k]).clamp(min=1e-9)
-        values = values + response * (shortfall / variance)
-        covariance = covariance - response.outer(response) / variance
-    return values[0] + pad(values.diff().maximum(least_rise).cumsum(0), (1, 0))
-
-
-def pool_by_score(rows: Rows, folds: int = 1) -> Tensor:
-    """``(folds, 6, cells)`` sums, which are all that the global curve needs.
-
-    Rows this close in score are pooled. Row i is in fold ``i % folds``.
-    """
-    low, high = squash(torch.stack(rows.score.aminmax()))
-    heaviest = 1 if rows.weight is None else rows.weight.max()
-    sums = rows.score.new_zeros(6, folds * _POOLS)
-    for block in row_blocks(rows.score.shape[0], 16, sums.device):
-        part = rows.take(block)
-        position, weight = squash(part.score), part.weight_or_ones() / heaviest
-        fold = torch.arange(block.start, block.stop, device=sums.device) % folds
-        cell = equal_cells(position, low, high, _POOLS)[0] + fold * _POOLS
-        variances = _label_variances(position.sigmoid(), part.target)
-        values = torch.stack([torch.ones_like(weight), weight, position, part.target, *variances])
-        sums.scatter_add_(1, cell.expand_as(values), values.mul_(weight))
-    return sums.view(6, folds, _POOLS).transpose(0, 1)
-
-
-def fit_global_curve(pools: Tensor) -> tuple[Tensor, Tensor]:
-    """Knots and strictly rising values of the calibrated logit against the squashed one."""
-    mass, squares, position, target, observed, softness = pools[:, pools[0] > 0]
-    observations = mass.sum() / squares.sum()
-    noise = _label_noise(observed.sum() * observations, softness.sum() * observations)[None]
-    position, target, weight = position / mass, target / mass, mass * observations
-    ones = torch.ones_like(position)
-
-    knots, _ = mesh = place_knots(position, weight, _knot_count(weight, 12, 0.2, most=40))
-    base_rate = ((weight @ target + 0.5) / (weight.sum() + 1)).logit()
-    pooled = Rows(position, target, ones.bool()[:, None], weight)
-    flat = (base_rate - knots)[None]
-    curve = fit_curves(pooled, position, mesh, _GLOBAL_BELIEF, weight.sum()[None], noise, flat)
-    free = knots + curve.values[0]
-    values = _made_rising(free, curve.covariance, _LEAST_SLOPE * knots.diff())
-    # Flattening a dip must not move the mean probability.
-    probs, offset = (
-        interpolate(position, knots, free).sigmoid(),
-        interpolate(position, knots, values),
-    )
-    values = values + fit_logistic(ones[None], probs, weight, offset)
-
-    # Past the calibration scores, carry on at the mean slope, and no faster than the model does.
-    slope = ((values[-1] - values[0]) / (knots[-1] - knots[0])).clamp(max=1)
-    ends = squash(knots.new_tensor([-torch.inf, torch.inf])) * 1.01
-    beyond = values[[0, -1]] + slope * (ends - knots[[0, -1]])
-    return torch.cat([ends[:1], knots, ends[1:]]), torch.cat([beyond[:1], values, beyond[1:]])
-
-
-def global_logits(logits: Tensor, knots: Tensor, values: Tensor) -> Tensor:
-    return interpolate(squash(logits), knots, values)
-
-
-def _members(groups: Tensor, pairs: Tensor) -> Tensor:
-    """``(N, T)`` membership of the terms, from that of the groups."""
-    columns = with_everyone(groups).T.contiguous()
-    return (columns.index_select(0, pairs[:, 0]) & columns.index_select(0, pairs[:, 1])).T
-
-
-def _correction(position: Tensor, member: Tensor, knots: Tensor, curves: Tensor) -> Tensor:
-    own = member.to(curves.dtype) @ curves
-    return own[:, 0] + (own[:, 1:] * along(position, knots)).sum(1)
-
-
 def corrected_logits(logits: Tensor, groups: Tensor, corrections: Corrections) -> Tensor:
     pairs, knots, curves = corrections
-    return logits + _correction(logits, _members(groups, pairs), knots, curves)
-
-
-def _fit_terms(
-    rows: Rows, position: Tensor, mesh: Mesh, pairs: Tensor, start: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Values at the knots for terms that end with everyone, and the logits that they lead to."""
-    weight = rows.weight_or_ones()
-    member = _members(rows.groups, pairs).contiguous()
-    mass, squares = group_sums(member, weight, weight.square()).clamp(min=1e-12)
-    noise = _noise_of(rows) * squares / mass
-    values, _ = fit_curves(
-        rows._replace(groups=member), position, mesh, _GROUP_BELIEF, mass, noise, start
-    )
-    curves = pad(values, (1, 0)).diff()
-    blocks = row_blocks(member.shape[0], member.shape[1], member.device)
-    moves = [_correction(position[block], member[block], mesh.knots, curves) for block in blocks]
-    return values, rows.score + torch.cat(moves)
-
-
-def _interacting_pairs(rows: Rows, share: Tensor) -> Tensor:
-    """``(P, 2)`` pairs of groups whose shared rows are off by more than chance would allow."""
-    probs, weight, count = rows.score.sigmoid(), rows.weight_or_ones(), rows.groups.shape[1]
-    residual = (rows.target - probs) * weight
-    variance = _noise_of(rows) * probs * (1 - probs) * weight.square()
-    sums = residual.new_zeros(2, count, count)
-    for block in row_blocks(probs.shape[0], 2 * count, probs.device):
-        centred = rows.groups[block].view(torch.uint8).to(share.dtype).sub_(share)
-        sums[0].addmm_(centred.T, centred * residual[block, None])
-        sums[1].addmm_(centred.square_().T, centred * variance[block, None])
-    surprise = (sums[0].abs() / (sums[1] + 0.25).sqrt()).triu(1).flatten()
-    strongest = surprise.round(decimals=6).sort(descending=True, stable=True)
-    found = strongest.indices[strongest.values > _PAIR_SURPRISE][:_MOST_PAIRS]
-    return torch.stack([found // count, found % count], 1)
+    columns, leading = with_everyone(groups), 1 + _MOST_PAIRS
+    one, other = (columns.gather(1, pairs[:leading, i].expand(logits.shape[0], -1)) for i in (0, 1))
+    own = as_numbers(one & other, curves.dtype) @ curves[:leading]
+    if pairs.shape[0] > leading:
+        by_group = curves.new_zeros(groups.shape[1], curves.shape[1])
+        by_group = by_group.index_put((pairs[leading:, 0],), curves[leading:])
+        own = own + as_numbers(groups, curves.dtype) @ by_group
+    return logits + own[:, 0] + (own[:, 1:] * along(logits, knots)).sum(1)
 
 
 def fit_corrections(rows: Rows) -> tuple[Corrections, Tensor]:
     """Corrections to globally calibrated logits, and the ``(N,)`` logits that result."""
-    position, weight = rows.score, _as_observations(rows)
-    rows = rows._replace(weight=weight)
-    mesh = place_knots(position, weight, _knot_count(weight, 6, 0.15, most=14))
-    share = group_sums(rows.groups, weight)[0] / weight.sum()
-    usable = ((share > 0) & (share < 1 - 1e-9)).nonzero()[:, 0]
-    # With many groups, the largest are fitted together first and the rest on what they leave.
-    usable = usable[(share[usable] * 1e9).round().argsort(descending=True, stable=True)]
-    batches = usable.tensor_split(-(-len(usable) // _JOINT_GROUPS)) if len(usable) else ()
+    if rows.weight is not None:  # make the weights sum to the effective number of rows
+        weight = rows.weight / rows.weight.max()
+        rows = rows._replace(weight=weight.mul_(weight.sum() / (weight @ weight)))
+    weight = rows.weight_or_ones()
+    mass, edges, sizes = moved(HOST, *histogram(rows.score, weight), rows.group_weights())
+    mesh = place_knots(mass, edges, knot_count(mass.sum(), 6, 0.15, most=14))
+    at_knots, scale = (part[None] for part in smooth_basis(mesh))
+    joint, apart = _stages(sizes / mass.sum(), rows.groups.disjoint_runs())
 
-    terms, curves = [usable.new_full((1, 2), len(share))], [torch.zeros_like(mesh.knots)[None]]
-    for number, batch in enumerate(batches):
-        own = rows._replace(groups=rows.groups[:, batch])
-        pairs = torch.arange(len(batch) + 1, device=batch.device)[:, None].repeat(1, 2)
-        start = position.new_zeros(len(pairs), len(mesh.knots))
-        values, logits = _fit_terms(own, position, mesh, pairs, start)
-        found = (
-            pairs[:0] if number else _interacting_pairs(own._replace(score=logits), share[batch])
-        )
-        if len(found):
-            pairs, start = torch.cat([found, pairs]), pad(values, (0, 0, len(found), 0))
-            values, logits = _fit_terms(own, position, mesh, pairs, start)
-        rows = rows._replace(score=logits)
-        terms.append(batch[pairs[:-1]])
-        curves[0] = curves[0] + values[-1]
-        curves.append(values[:-1])
-    rises = pad(torch.cat(curves), (1, 0)).diff()
-    return Corrections(torch.cat(terms), mesh.knots, rises), rows.score
+    basis, tiers = on_intervals(at_knots), on_a_grid(_BELIEF, scale)
+    sent = iter(moved(rows.score.device, *basis, *tiers, mesh.knots, *joint, *apart))
+    basis, tiers = Basis(*islice(sent, len(basis))), Tiers(*islice(sent, len(tiers)))
+    fit = _Fit(rows, next(sent), basis, tiers)
+    for number, groups in enumerate(islice(sent, len(joint))):
+        fit.add_overlapping(groups, with_pairs=number == 0)
+    for groups in sent:
+        fit.add_disjoint(groups)
+    return fit.corrections(), fit.logits
+
+
+def _stages(share: Tensor, runs: list[range]) -> tuple[list[Tensor], list[Tensor]]:
+    """Sets of overlapping groups, the largest first; and long runs of small, disjoint ones."""
+    waiting, apart = (share > 0) & (share < 1 - 1e-9), []
+    for run in (run for run in runs if len(run) > MOST_JOINT):
+        small = (waiting & (share < 1 / MOST_JOINT))[run.start : run.stop].nonzero()[:, 0]
+        if len(small) > MOST_JOINT:
+            apart.append(small + run.start)
+            waiting[apart[-1]] = False
+    rest = waiting.nonzero()[:, 0]
+    rest = rest[(share[rest] * 1e9).round().argsort(descending=True, stable=True)]
+    return list(rest.tensor_split(-(-len(rest) // MOST_JOINT))) if len(rest) else [], apart
+
+
+class _Fit:
+    """The curves so far. Each set of groups is fitted to what the earlier ones leave."""
+
+    def __init__(self, rows: Rows, knots: Tensor, basis: Basis, tiers: Tiers) -> None:
+        self.rows, self.knots, self.basis, self.tiers = rows, knots, basis, tiers
+        self.logits, self.intervals = rows.score, knots.shape[0] - 1
+        self.interval = allocate(knots, *rows.score.shape, dtype=torch.int64)
+        self.reach = allocate(knots, *rows.score.shape)
+        for block in row_blocks(rows.score.shape[0], 4, knots.device):
+            self.interval[block], self.reach[block] = locate(rows.score[block], knots)
+        self.terms = [self.interval.new_full((1, 2), rows.groups.num_groups)]
+        self.coefficients = [torch.zeros_like(knots)[None]]
+
+    def corrections(self) -> Corrections:
+        values = torch.cat(self.coefficients) @ self.basis.at_knots[0].T
+        return Corrections(torch.cat(self.terms), self.knots, pad(values, (1, 0)).diff())
+
+    def add_overlapping(self, groups: Tensor, with_pairs: bool) -> None:
+        """Fit ``groups`` jointly and perhaps again, with the pairs of them that are still off."""
+        place = torch.arange(len(groups) + 1, device=groups.device)
+        bits = groups.new_zeros(self.rows.groups.num_groups).scatter_(0, groups, 1 << place[:-1])
+        key = self.rows.groups.sum_over_groups(bits).add_(self.interval, alpha=1 << len(groups))
+        cell, blocks = find_cells(key, len(groups), self.intervals)
+        placed, terms = self._placed(cell), groups[:, None].expand(-1, 2)
+        moments = _moments(placed, self.logits, blocks.member[:, 0].numel())
+        start = self.knots.new_zeros(len(place), self.intervals + 1)
+        likelihood, point = self._jointly(placed, blocks, moments, start)
+        logits = likelihood.logits(point)
+        if with_pairs and len(pairs := _interacting(placed, logits, blocks, likelihood.shares)):
+            both = blocks.member[:, pairs[:, 0]] & blocks.member[:, pairs[:, 1]]
+            blocks = blocks._replace(member=torch.cat([both, blocks.member], 1))
+            start = pad(point.view_as(start), (0, 0, len(pairs), 0))
+            likelihood, point = self._jointly(placed, blocks, moments, start)
+            logits, terms = likelihood.logits(point), torch.cat([groups[pairs], terms])
+        coefficients = likelihood.coefficients(point)
+        self.coefficients[0] += coefficients[-1]
+        self._keep(terms, coefficients[:-1], logits)
+
+    def _jointly(
+        self, placed: Placed, blocks: Blocks, moments: Tensor, start: Tensor
+    ) -> tuple[Together, Tensor]:
+        by_block = blocks.by_block(moments[:2])
+        totals = [(by_block[some] @ member.mT).sum(0) for some, member in blocks.chunks()]
+        mass, squares = torch.stack(totals).sum(0).clamp(min=1e-12)
+        likelihood = Together(placed, blocks, self.basis, mass)
+        prior = Shrinkage(self.tiers, (_noise(moments) * squares / mass)[None], True)
+        return likelihood, minimise(Posterior(likelihood, prior), start.view(1, -1))
+
+    def add_disjoint(self, groups: Tensor) -> None:
+        """Fit any number of ``groups`` that share no row, each with a Hessian of its own."""
+        count = len(groups)
+        from_end = torch.arange(count, 0, -1, device=groups.device)
+        numbers = groups.new_zeros(self.rows.groups.num_groups).scatter_(0, groups, from_end)
+        term = count - self.rows.groups.sum_over_groups(numbers)  # `count` for a row in none
+        placed = self._placed(self.interval.add(term, alpha=self.intervals))
+        moments = _moments(placed._replace(cell=term), self.logits, count + 1)
+        prior = Shrinkage(self.tiers, (_noise(moments) * moments[1] / moments[0])[None, :-1], False)
+        likelihood = Apart(placed, self.basis)
+        start = self.knots.new_zeros(1, count * (self.intervals + 1))
+        point = minimise(Posterior(likelihood, prior), start)
+        self._keep(groups[:, None].expand(-1, 2), point.view(count, -1), likelihood.logits(point))
+
+    def _placed(self, cell: Tensor) -> Placed:
+        return Placed(cell, self.reach, self.logits, self.rows.target, self.rows.weight)
+
+    def _keep(self, terms: Tensor, coefficients: Tensor, logits: Tensor) -> None:
+        self.terms.append(terms)
+        self.coefficients.append(coefficients)
+        self.logits = logits
+
+
+def _moments(rows: Placed, logits: Tensor, cells: int) -> Tensor:
+    """``(6, cells)`` weighted sums: of 1, the weight, the two label variances, the residual, and
+    the weight times the residual's variance.
+    """
+    sums = empty_sums(logits, 6, cells)
+    for block in row_blocks(logits.shape[0], 8, logits.device):
+        probs, target = logits[block].sigmoid(), rows.target[block]
+        ones = torch.ones_like(probs)
+        weight = ones if rows.weight is None else rows.weight[block]
+        variance = torch.addcmul(probs, probs, probs, value=-1).mul_(weight)
+        amounts = [ones, weight, *label_variances(probs, target), target - probs, variance]
+        add_cell_sums(sums, rows.cell[block], torch.stack(amounts).mul_(weight))
+    return sums
+
+
+def _noise(moments: Tensor) -> Tensor:
+    return label_noise(*moments[2:4].sum(1))
+
+
+def _interacting(rows: Placed, logits: Tensor, blocks: Blocks, share: Tensor) -> Tensor:
+    """``(P, 2)`` pairs of groups whose shared rows are off by more than chance would allow."""
+    moments, count = _moments(rows, logits, blocks.member[:, 0].numel()), share.shape[0]
+    residual, variance = blocks.by_block(moments[4:]).split(1, 1)
+    sums = logits.new_zeros(2, count, count)
+    for some, member in blocks.chunks():
+        centred = member[:, :-1] - share[:, None]
+        sums[0] += gram_sums(centred, residual[some]).sum((0, 1))
+        sums[1] += gram_sums(centred.square_(), variance[some]).sum((0, 1))
+    surprise = (sums[0].abs() / (sums[1] * _noise(moments) + 0.25).sqrt()).triu(1).flatten()
+    strongest = surprise.round(decimals=4).sort(descending=True, stable=True)
+    found = strongest.indices[: min(int((strongest.values > _PAIR_SURPRISE).sum()), _MOST_PAIRS)]
+    return torch.stack([found // count, found % count], 1)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 KINDS = 3  # level, slope, bend
+_ROUNDS = 4  # of estimating the prior, for each Newton step
 
 
 class Belief(NamedTuple):
@@ -23,70 +24,98 @@ class Belief(NamedTuple):
     between_groups: float
 
 
+class Tiers(NamedTuple):
+    """A belief on a grid of M spreads, for B bases of K functions."""
+
+    log_top: Tensor  # (M,)
+    kind_given_top: Tensor  # (KINDS, M, M)
+    group_given_kind: Tensor  # (M, M)
+    of_kind: Tensor  # (KINDS, K) 1 where the function is of the kind
+    candidates: Tensor  # (B, 1, K, M) the variance that each spread gives each function
+    typical: Tensor  # (B, 1, K)
+
+
 def _log_normal(gap: Tensor, deviation: float) -> Tensor:
     # A thin, wide component lets one group, or one kind, stand far from the rest.
     mixture = (-0.5 * (gap / deviation) ** 2).exp() + 0.001 * (-0.5 * (gap / 3) ** 2).exp()
     return mixture / mixture.sum(-1, keepdim=True)
 
 
-def _normalised(log_weight: Tensor) -> Tensor:
-    return (log_weight - log_weight.amax(-1, keepdim=True)).clamp_(min=-200).exp_()
+def on_a_grid(belief: Belief, scale: Tensor) -> Tiers:
+    """``scale`` is ``(B, K)``, each basis function's spread relative to its kind's."""
+    grid = torch.linspace(math.log(0.003), math.log(20), 30, dtype=scale.dtype, device=scale.device)
+    gap, spreads = grid - grid[:, None], scale.new_tensor(belief.spreads)
+    kind = torch.arange(scale.shape[1], device=scale.device).clamp(max=KINDS - 1)
+    return Tiers(
+        _log_normal(grid - spreads[0].log(), belief.overall).log(),
+        _log_normal(gap - (spreads / spreads[0]).log()[:, None, None], belief.between_kinds),
+        _log_normal(gap, belief.between_groups),
+        (kind == torch.arange(KINDS, device=scale.device)[:, None]).to(scale.dtype),
+        (scale[:, None, :, None] * grid.exp()).square(),
+        (scale * spreads[kind]).square()[:, None],
+    )
 
 
 class Shrinkage:
-    """The Gaussian prior under which ``(T, B)`` coefficients have their full posterior means.
+    """The Gaussian priors under which ``(B, T, K)`` coefficients have their full posterior means.
+
+    A loss is ``b H b / 2 - pull b``. H is ``(B, S, n, n)``: its S blocks cover the T terms, and
+    terms in different blocks share no row.
 
     Args:
-        kind: ``(B,)`` the kind of each basis function.
-        scale: ``(B,)`` each basis function's spread relative to its kind's.
-        noise: ``(T,)`` how much noisier each term's rows are than the likelihood assumes.
+        noise: ``(B, T)`` how much noisier each term's rows are than the likelihood assumes.
+        ends_with_everyone: The last term's curve is fitted already, so it says nothing of groups.
     """
 
-    def __init__(self, belief: Belief, kind: Tensor, scale: Tensor, noise: Tensor) -> None:
-        grid = torch.linspace(math.log(0.003), math.log(20), 30, out=scale.new_empty(30))
-        gap = grid - grid[:, None]
-        spreads = scale.new_tensor(belief.spreads)
-        self.top = _log_normal(grid - spreads[0].log(), belief.overall)
-        shifts = (spreads / spreads[0]).log()[:, None, None]
-        self.kind_given_top = _log_normal(gap - shifts, belief.between_kinds)
-        self.group_given_kind = _log_normal(gap, belief.between_groups)
-        self.kind, self.noise = kind, noise[:, None]
-        self.of_kind = (kind == torch.arange(KINDS, device=kind.device)[:, None]).to(scale.dtype)
-        self.candidates = (scale[:, None] * grid.exp()).square()
-        self.variance = (scale * spreads[kind]).square() / self.noise
+    def __init__(self, tiers: Tiers, noise: Tensor, ends_with_everyone: bool) -> None:
+        self.tiers, self.noise = tiers, noise[..., None]
+        self.precision = self.noise / tiers.typical
+        self.half_by_kind = (tiers.of_kind / 2).repeat(noise.shape[1], 1, 1)
+        if ends_with_everyone:
+            self.half_by_kind[-1].zero_()
 
-    def _posterior(self, hessian: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
-        """Posterior means, and posterior over prior variances."""
-        spread = self.variance.sqrt().flatten()
-        precision = hessian * spread * spread[:, None]
-        precision.diagonal().add_(1)
-        covariance = torch.cholesky_inverse(torch.linalg.cholesky_ex(precision).L)
-        mean = spread * (covariance @ (spread * pull))
-        return mean.view_as(self.variance), covariance.diagonal().view_as(self.variance)
+    def penalty(self, point: Tensor) -> Tensor:
+        return torch.linalg.vecdot(point.square(), self.precision.flatten(1)) / 2
 
-    def _reconsider(self, mean: Tensor, remaining: Tensor) -> None:
-        # What the data say of each coefficient once its own prior is taken away.
-        information = ((1 / remaining - 1).clamp(min=0) / self.variance / self.noise)[..., None]
-        pull = (mean / (remaining * self.variance * self.noise))[..., None]
-        inflation = 1 + self.candidates * information
-        reach = self.candidates / inflation
-        group = _normalised(self.of_kind @ (pull.square() * reach - inflation.log()) * 0.5)
-        if group.shape[0] > 1:  # everyone's curve is already fitted, so says nothing of groups
-            group[-1] = 1
+    def solve(self, hessian: Tensor, pull: Tensor, taken: Tensor) -> Tensor:
+        """The posterior means, after updating the priors of the problems that are ``taken``."""
+        identity = torch.eye(hessian.shape[-1], dtype=pull.dtype, device=pull.device)
+        precision = self.precision
+        for done in range(_ROUNDS + 1):
+            total = torch.addcmul(hessian, identity, precision.view_as(pull))
+            factor = torch.linalg.cholesky_ex(total).L
+            root = torch.linalg.solve_triangular(factor, identity, upper=False)  # of the covariance
+            mean = (root.mT @ (root @ pull)).view_as(precision)
+            if done < _ROUNDS:
+                variance = torch.linalg.vecdot(root, root, dim=-2).view_as(precision)
+                precision = self._reconsidered(precision, mean, variance)
+        torch.where(taken[:, None, None], precision, self.precision, out=self.precision)
+        return mean.flatten(1)
 
-        up_from_group = group @ self.group_given_kind.T
-        kind = _normalised(up_from_group.log().sum(0))
-        up_from_kind = (self.kind_given_top @ kind[..., None])[..., 0]
-        top = self.top * _normalised(up_from_kind.log().sum(0))
-        kind = kind * ((top / up_from_kind)[:, None] @ self.kind_given_top)[:, 0]
-        group = group * ((kind / up_from_group) @ self.group_given_kind)
-        chance = (group / group.sum(-1, keepdim=True))[:, self.kind]
+    def _reconsidered(self, precision: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Prior precisions, from each coefficient's posterior mean and variance under the last.
 
-        variance = (chance * reach).sum(-1) / (chance / inflation).sum(-1) / self.noise
-        self.variance = variance.pow(0.7) * self.variance.pow(0.3)  # damped: groups overlap
+        With its own prior taken away, the data give a coefficient information i and pull h. A
+        prior variance v then has log evidence ``(h**2 v / (1 + v i) - log(1 + v i)) / 2`` and
+        posterior mean ``h v / (1 + v i)``. The evidence goes up the tiers, and the chance of each
+        v comes back down. The one variance with that mixture's mean is
+        ``E[v / (1 + v i)] / E[1 / (1 + v i)]``.
+        """
+        tiers = self.tiers
+        information = (variance.reciprocal() - precision).clamp_(min=0).div_(self.noise)
+        pull = (mean / variance).div_(self.noise)
+        inflation = (tiers.candidates * information[..., None]).add_(1)
+        reach = tiers.candidates / inflation
+        against = torch.addcmul(inflation.log(), reach, pull.square_()[..., None], value=-1)
+        group = (self.half_by_kind @ against).neg_().softmax(-1)
 
-    def solve(self, hessian: Tensor, pull: Tensor, rounds: int) -> Tensor:
-        """Update the prior for the loss ``b H b / 2 - pull b``; returns the posterior means."""
-        for _ in range(rounds):
-            self._reconsider(*self._posterior(hessian, pull))
-        return self._posterior(hessian, pull)[0]
+        up_from_group = group @ tiers.group_given_kind.T
+        kind = up_from_group.log().sum(1).softmax(-1)
+        up_from_kind = torch.linalg.vecdot(tiers.kind_given_top, kind[:, :, None])
+        top = up_from_kind.log().sum(1, keepdim=True).add_(tiers.log_top).softmax(-1)
+        kind = kind[:, :, None] * ((top / up_from_kind)[:, :, None] @ tiers.kind_given_top)
+        group = group * ((kind.transpose(1, 2) / up_from_group) @ tiers.group_given_kind)
+        chance = tiers.of_kind.T @ group
+
+        best = (chance / inflation).sum(-1) / torch.linalg.vecdot(chance, reach) * self.noise
+        return best.div_(precision).pow_(0.7).mul_(precision)  # damped, since groups overlap

@@ -1,0 +1,131 @@
+"""The first stage of ``GroupSplines``: one rising curve for everyone."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchmc._inputs.rows import Rows
+from torchmc._ops.cells import add_cell_sums, empty_sums
+from torchmc._ops.policy import HOST, in_blocks, moved, row_blocks
+from torchmc._solvers.isotonic import interpolate
+from torchmc._solvers.logistic import fit_logistic
+from torchmc._solvers.newton import minimise
+from torchmc._solvers.splines.knots import (
+    equal_cells,
+    histogram,
+    knot_count,
+    locate,
+    place_knots,
+    smooth_basis,
+)
+from torchmc._solvers.splines.likelihood import Apart, Placed, on_intervals
+from torchmc._solvers.splines.posterior import Posterior, label_noise, label_variances
+from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
+
+_BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
+_STRAIGHT, _FARTHEST = 10.0, 3000.0
+_LEAST_SLOPE = 1e-3
+_POOLS = 2048
+
+
+def squash(logits: Tensor) -> Tensor:
+    """The identity within +-10, then logarithmic up to +-18 for infinite logits."""
+    straight = logits.clamp(-_STRAIGHT, _STRAIGHT)
+    beyond = (logits - straight).clamp(-_FARTHEST, _FARTHEST)
+    return straight + beyond.sign() * (1 + beyond.abs()).log()
+
+
+def global_logits(logits: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    return in_blocks(lambda some: interpolate(squash(some), knots, values), logits)
+
+
+def fit_global_curves(rows: Rows, folds: int = 1) -> tuple[Tensor, ...]:
+    """``(folds, K)`` knots and strictly rising values of the calibrated logit on the squashed one.
+
+    With several folds, row i is in fold ``i % folds``, and each fold's curve is fitted to the
+    other folds. Only the pools leave the device: the rest is work the size of the parameters.
+    """
+    pools = _pool_by_score(rows, folds).to(HOST)
+    if folds > 1:
+        pools = (1 - torch.eye(folds, dtype=pools.dtype, device=HOST)) @ pools
+    return moved(rows.score.device, *_fit_to_pools(pools))
+
+
+def _pool_by_score(rows: Rows, folds: int) -> Tensor:
+    """``(6, folds, cells)`` sums over rows this close in score: all that a curve needs."""
+    low, high = squash(torch.stack(rows.score.aminmax()))
+    heaviest = 1 if rows.weight is None else rows.weight.max()
+    sums = empty_sums(rows.score, 6, folds * _POOLS)
+    for block in row_blocks(rows.score.shape[0], 16, sums.device):
+        part = rows.take(block)
+        position, weight = squash(part.score), part.weight_or_ones() / heaviest
+        cell = equal_cells(position, low, high, _POOLS)
+        if folds > 1:
+            cell.add_(
+                torch.arange(block.start, block.stop, device=cell.device) % folds, alpha=_POOLS
+            )
+        variances = label_variances(position.sigmoid(), part.target)
+        values = torch.stack([torch.ones_like(weight), weight, position, part.target, *variances])
+        add_cell_sums(sums, cell, values.mul_(weight))
+    return sums.unflatten(1, (folds, _POOLS))
+
+
+def _fit_to_pools(pools: Tensor) -> tuple[Tensor, Tensor]:
+    mass, squares, position, target, observed, softness = pools[..., pools[0].any(0)]
+    observations = mass.sum(1, keepdim=True) / squares.sum(1, keepdim=True)
+    noise = label_noise(*((x * observations).sum(1, keepdim=True) for x in (observed, softness)))
+    # A pool that only other folds use has no weight, and is put at the mean.
+    middle = position.sum(1, keepdim=True) / mass.sum(1, keepdim=True)
+    position, target = torch.where(mass > 0, position / mass, middle), (target / mass).nan_to_num()
+    weight = mass * observations
+
+    count = knot_count(weight.sum(1).mean(), 12, 0.2, most=40)
+    knots, _ = mesh = place_knots(*histogram(position, weight), count)
+    basis, scale = smooth_basis(mesh)
+    interval, reach = locate(position, knots)
+    cell = interval + (count - 1) * torch.arange(len(knots), device=HOST)[:, None]
+    placed = Placed(*(column.flatten() for column in (cell, reach, position, target, weight)))
+    likelihood = Apart(placed, on_intervals(basis))
+    prior = Shrinkage(on_a_grid(_BELIEF, scale), noise, ends_with_everyone=False)
+    base_rate = (((weight * target).sum(1) + 0.5) / (weight.sum(1) + 1)).logit()
+    flat = torch.linalg.solve(basis, (base_rate[:, None] - knots)[..., None])[..., 0]
+    point = minimise(Posterior(likelihood, prior), flat)
+
+    free = knots + (basis @ point[..., None])[..., 0]
+    precision = likelihood(point)[2][:, 0] + prior.precision[:, 0].diag_embed()
+    values = _made_rising(free, basis @ precision.inverse() @ basis.mT, _LEAST_SLOPE * knots.diff())
+    # Flattening a dip must not move the mean probability.
+    before, after = (
+        v.gather(1, interval) + v.diff().gather(1, interval) * reach for v in (free, values)
+    )
+    values = values + fit_logistic(
+        torch.ones_like(weight)[:, None], before.sigmoid(), weight, after
+    )
+    return _extended(knots, values)
+
+
+def _made_rising(values: Tensor, covariance: Tensor, least_rise: Tensor) -> Tensor:
+    """Hold the worst dip at its least rise until none is left, moving the least certain knots."""
+    covariance = covariance + torch.full_like(values[0], 1e-8).diag()
+    curve = torch.arange(len(values), device=HOST)
+    for _ in range(least_rise.shape[1]):
+        shortfall, k = (least_rise - values.diff()).max(1)
+        if not (dips := shortfall >= 1e-9).any():
+            break
+        response = (covariance[curve, k + 1] - covariance[curve, k]) * dips[:, None]
+        variance = (response[curve, k + 1] - response[curve, k]).clamp(min=1e-9)[:, None]
+        values = values + response * (shortfall[:, None] / variance)
+        covariance = covariance - (response / variance)[:, :, None] * response[:, None]
+    return values[:, :1] + pad(values.diff().maximum(least_rise).cumsum(1), (1, 0))
+
+
+def _extended(knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Past the calibration scores, carry on at the mean slope, and no faster than the model."""
+    outer_knots, outer_values = knots[:, [0, -1]], values[:, [0, -1]]
+    slope = (outer_values.diff() / outer_knots.diff()).clamp(max=1)
+    ends = (squash(knots.new_tensor([-torch.inf, torch.inf])) * 1.01).expand_as(outer_knots)
+    beyond = outer_values + slope * (ends - outer_knots)
+    return (
+        torch.cat([ends[:, :1], knots, ends[:, 1:]], 1),
+        torch.cat([beyond[:, :1], values, beyond[:, 1:]], 1),
+    )

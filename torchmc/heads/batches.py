@@ -1,0 +1,41 @@
+"""Apply many fitted heads to the same rows, those of a kind as one batch."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchmc._inputs.arguments import shaped_groups
+from torchmc._ops.policy import at_a_time, in_blocks
+from torchmc.heads.base import Head
+
+
+def predict_together(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> Tensor:
+    """``(H, N)`` float64 ``confidence`` of the heads, for checked logits and boolean groups."""
+    found: dict[int, Tensor] = {}
+    batches: dict[object, list[int]] = {}
+    for place, head in enumerate(heads):
+        if not _is_built_in(head):  # it may predict in any way
+            found[place] = head.confidence(logits.double(), groups)
+            continue
+        if head.uses_groups:
+            shaped_groups(groups, logits.shape[0], head.num_groups, logits.device)
+        batches.setdefault((type(head), head._serving_key()), []).append(place)
+    for places in batches.values():
+        read = heads[places[0]]._read_logits(logits)
+        width = heads[places[0]]._numbers_a_row(read)
+        step = at_a_time(width * read.shape[0], read.device)
+        for start in range(0, len(places), step):
+            some = places[start : start + step]
+            by_row = partial(_by_row, [heads[place]._on(read.device) for place in some])
+            found.update(zip(some, in_blocks(by_row, read, groups, width=width).T, strict=True))
+    return torch.stack([found[place] for place in range(len(heads))])
+
+
+def _is_built_in(head: Head) -> bool:
+    return all(type(part).__module__.startswith("torchmc.") for part in head.modules())
+
+
+def _by_row(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> Tensor:
+    return heads[0]._predict_batch(heads, logits.double(), groups).T
