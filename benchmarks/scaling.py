@@ -4,18 +4,21 @@ python -m benchmarks.scaling [--device cuda]
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import torchmc as mc
+from benchmarks.printing import duration, print_heading, print_row
 from benchmarks.problems import simulated
-from benchmarks.timing import choose_device, duration, once, print_heading, print_row
+from benchmarks.timing import choose_device, once
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 def inputs() -> Iterator[tuple[str, Inputs]]:
+    torch.manual_seed(0)
     for rows in (1_000, 100_000, 1_000_000, 10_000_000):
         yield f"{rows:,} rows", (*simulated(rows, seed=1)[:3], None)
     logits, target, groups = simulated(100_000, seed=2)[:3]
@@ -23,13 +26,18 @@ def inputs() -> Iterator[tuple[str, Inputs]]:
     for count in (200, 1000):
         many = simulated(100_000, count, seed=3, distortion=(20 / count) ** 0.5)
         yield f"{count:,} groups", (*many[:3], None)
-    disjoint = torch.randint(1000, (100_000, 1)) == torch.arange(1000)
-    yield "1,000 disjoint groups", (logits, target, disjoint, None)
+    code = torch.randint(3000, (100_000,))
+    labels = (logits + torch.randn(3000)[code]).sigmoid().bernoulli()
+    levels = code[:, None] == torch.arange(3000)
+    yield "3,000 zip codes", (logits, labels, levels, None)
+    yield "3,000 zip codes and 20 groups", (logits, labels, torch.cat([levels, groups], 1), None)
     yield "Dense, distinct patterns", (logits, target, torch.rand(100_000, 20) < 0.5, None)
     yield "Tied scores", (logits.round(), target, groups, None)
     order = logits.argsort()
     yield "Sorted scores", (logits[order], target[order], groups[order], None)
     yield "Extreme scores", (logits * 30, target, groups, None)
+    yield "A rare outcome", (logits - 7, (logits - 6.5).sigmoid().bernoulli(), groups, None)
+    yield "Soft labels", (logits, (0.7 * logits + groups[:, -1]).sigmoid(), groups, None)
     yield "Weights", (logits, target, groups, torch.empty(100_000).log_normal_(0, 1))
 
 
@@ -59,8 +67,8 @@ def main() -> None:
         rows = [None if column is None else column.to(device) for column in columns]
         times = []
         for feature in features.values():
-            first = once(lambda: feature(*rows))  # noqa: B023
-            times.append(first if first > 1 else min(first, once(lambda: feature(*rows))))  # noqa: B023
+            job = partial(feature, *rows)
+            times.append(min(once(job) for _ in range(3)))
         print_row(name, *map(duration, times))
 
 

@@ -1,6 +1,8 @@
 """torchmc beside its peers: 100,000 calibration rows, 40,000 validation rows, 20 groups.
 
 python -m benchmarks.speed [--device cuda]
+
+On a GPU the table has the CPU's columns, then the GPU's. The peers run on the CPU.
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import pytorch_lightning as pl
 import relplot
@@ -21,15 +24,11 @@ from torchmetrics.classification import BinaryCalibrationError
 
 import torchmc as mc
 from benchmarks import peers
-from benchmarks.problems import simulated_problem
-from benchmarks.timing import (
-    choose_device,
-    duration,
-    first_and_median,
-    once,
-    print_heading,
-    print_row,
-)
+from benchmarks.printing import duration, print_heading, print_row
+from benchmarks.problems import simulated, simulated_problem
+from benchmarks.timing import choose_device, first_and_median, once
+
+CPU = torch.device("cpu")
 
 Call = Callable[[], object]
 # A name, our call, and perhaps the peer's name and call.
@@ -60,8 +59,8 @@ def jobs(device: torch.device) -> Iterator[Job]:
             "20 torchmetrics objects",
             update_objects,
         )
-    times = 1000 if device.type == "cuda" else 100
-    for name, scores in (("", rows[0]), (", scores near 0", (logits * 3 - 12).sigmoid())):
+    piles = ("", rows[0]), (", scores near 0", (logits * 3 - 12).sigmoid())
+    for times, (name, scores) in product([100, 1000] if device.type == "cuda" else [100], piles):
         many = scores.repeat(times), target.repeat(times), groups.repeat(times, 1)
         update = partial(mc.GroupSmoothECE(20).to(device).update, *many)
         yield f"`GroupSmoothECE` update, {times // 10} million rows{name}", update
@@ -94,6 +93,10 @@ def jobs(device: torch.device) -> Iterator[Job]:
         "MCGrad",
         partial(peers.fit_mcgrad, probs, labels, peers.as_frame(members)),
     )
+    if device.type == "cuda":
+        many = [column.to(device) for column in simulated(10_000_000)[:3]]
+        yield "`GroupSplines` fit, 10 million rows", partial(mc.GroupSplines().fit, *many)
+        del many
     yield "The 47-head sweep", partial(mc.sweep, mc.paper_grid(), calibration, validation)
     yield "Audit, 1,000 simulations", partial(mc.audit, *rows)
     for head in (
@@ -107,6 +110,16 @@ def jobs(device: torch.device) -> Iterator[Job]:
     ):
         apply = partial(head.fit(*calibration), logits[:256], batch[2])
         yield f"Applying `{head!r}`, 256 rows", apply
+        if device.type == "cuda":
+            yield f"Applying `{head!r}`, 256 rows, in a CUDA graph", in_a_graph(apply)
+
+
+def in_a_graph(call: Call) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
 
 
 class Classifier(pl.LightningModule):
@@ -142,20 +155,28 @@ def callback_share(network: nn.Module, inputs: Tensor, device: torch.device) -> 
     return statistics.median(1 - without / with_it for without, with_it in pairs)
 
 
-def main() -> None:
-    device = choose_device(__doc__)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    print_heading("Job", "torchmc", "First call", "Peer", "Peer's time", "Speed-up")
-    for name, ours, *peer in jobs(device):
+def on_cpu() -> Iterator[tuple[str, list[str]]]:
+    for name, ours, *peer in jobs(CPU):
         first, median = first_and_median(ours)
         beside = ["", "", ""]
         if peer:
             with contextlib.redirect_stderr(io.StringIO()):  # the peers draw progress bars
                 theirs = first_and_median(peer[1])[1]
             beside = [peer[0], duration(theirs), f"{theirs / median:,.1f}x"]
-        print_row(name, duration(median), duration(first), *beside)
+        yield name, [duration(median), duration(first), *beside]
+    for name, share in callback_shares(CPU):
+        yield name, [share, "", "", "", ""]
 
+
+def on_gpu(device: torch.device) -> Iterator[tuple[str, list[str]]]:
+    for name, ours, *_ in jobs(device):
+        first, median = first_and_median(ours)
+        yield name, [duration(median), duration(first)]
+    for name, share in callback_shares(device):
+        yield name, [share, ""]
+
+
+def callback_shares(device: torch.device) -> Iterator[tuple[str, str]]:
     layers = [nn.Linear(118, 128), nn.Linear(128, 256), nn.Linear(256, 128), nn.Linear(128, 2)]
     mlp = nn.Sequential(*(step for layer in layers for step in (layer, nn.ReLU())))[:-1]
     networks = {"MLP": (mlp, torch.randn(40_000, 118))}
@@ -165,7 +186,20 @@ def main() -> None:
         networks["ResNet-50"] = resnet50(num_classes=2), torch.randn(4096, 3, 224, 224)
     for name, (network, inputs) in networks.items():
         share = callback_share(network, inputs, device)
-        print_row(f"Callback's share of a validation epoch, {name}", f"{share:.1%}", *[""] * 4)
+        yield f"Callback's share of a validation epoch, {name}", f"{share:.1%}"
+
+
+def main() -> None:
+    device = choose_device(__doc__)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    gpu = {} if device == CPU else dict(on_gpu(device))
+    headings = ["CPU", "First call", "Peer", "Peer's time", "Speed-up"]
+    print_heading("Job", *headings, *(["GPU", "First call"] if gpu else []))
+    for name, cells in on_cpu():
+        print_row(name, *cells, *gpu.pop(name, []))
+    for name, cells in gpu.items():
+        print_row(name, *[""] * len(headings), *cells)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 
 
 def choose_device(description: str | None) -> torch.device:
+    """The device named on the command line, or else a GPU if there is one."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(parser.parse_args().device)
@@ -34,16 +35,3 @@ def first_and_median(job: Callable[[], object], budget: float = 2.0) -> tuple[fl
         return first, first
     repeats = min(max(int(budget / once(job)), 3), 2000)
     return first, statistics.median(once(job) for _ in range(repeats))
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
-
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_heading(*cells: object) -> None:
-    print_row(*cells)
-    print("|" + "---|" * len(cells))

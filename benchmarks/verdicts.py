@@ -8,7 +8,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from benchmarks.timing import print_heading, print_row
+from benchmarks.printing import print_heading, print_row
 from torchmc import Audit, audit
 
 KINDS = {

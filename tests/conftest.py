@@ -38,5 +38,5 @@ def device(request, monkeypatch):
 
 @pytest.fixture(params=["cpu", CUDA])
 def accelerator(request):
-    """For a Trainer, which cannot use the stand-in."""
+    """The real devices, for autocast and compilers, which cannot use the stand-in."""
     return request.param

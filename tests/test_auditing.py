@@ -1,11 +1,14 @@
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import binom
 
 from tests.examples import calibrated, draw, miscalibrated
 from torchmc import audit
+from torchmc._audit.null import Draws
 from torchmc.functional import ece, smooth_ece
 
 each_device = pytest.mark.usefixtures("device")
@@ -45,6 +48,30 @@ def test_a_significant_error_under_the_tolerance_is_left():
     result = audit(probs, target, groups, simulations=200)
     assert (result.verdict, result.overall.p_value.item() < 0.01) == ("leave", True)
     assert audit(probs, target, groups, simulations=200, tolerance=0.003).verdict == "recalibrate"
+
+
+def test_a_share_of_the_simulations_varies_as_with_independent_draws():
+    shares = []
+    for seed in range(1500):
+        draws = torch.cat([*Draws(40, 200, seed, torch.device("cpu")).batches(200, 2**16)], 1)
+        assert draws.shape == (40, 200)
+        shares.append(((draws < 0.1 * 2**31).sum(0) >= 8).double().mean())
+    chance = binom.sf(7, 40, 0.1)
+    assert np.mean(shares) == pytest.approx(chance, rel=0.03)
+    assert np.var(shares) == pytest.approx(chance * (1 - chance) / 200, rel=0.12)
+
+
+@each_device
+def test_hundreds_of_levels_of_one_column():
+    logits, _, _ = calibrated(40_000)
+    ids = torch.arange(40_000, device=logits.device) % 400
+    target = draw((logits + 3 * (ids == 7)).sigmoid())
+    groups = ids[:, None] == torch.arange(400, device=ids.device)
+    result = audit(logits.sigmoid(), target, groups, simulations=100)
+    assert [culprit.name for culprit in result.culprits] == ["group 7"]
+    alone = audit(logits.sigmoid(), target, groups[:, 7:8])
+    assert result.smece[7].item() == pytest.approx(alone.smece.item(), abs=1e-6)
+    assert result.noise_floor[7].item() == pytest.approx(alone.noise_floor.item(), rel=0.1)
 
 
 @each_device

@@ -6,8 +6,10 @@ import torch
 from matplotlib.figure import Figure
 from torchmetrics import MetricCollection
 
+from tests.devices import REMOTE, StandIn
 from tests.examples import miscalibrated
 from torchmc import GroupECE, GroupSmoothECE
+from torchmc._ops import policy
 from torchmc.functional import ece, smooth_ece
 
 both = pytest.mark.parametrize("kind", [GroupECE, GroupSmoothECE])
@@ -113,6 +115,16 @@ def test_a_fault_is_raised_by_update_on_the_cpu_and_otherwise_by_compute(
         update()
     with pytest.raises(ValueError, match=message):
         update() if device.type == "cpu" else metric.compute()
+
+
+@both
+def test_a_device_without_float64(kind, monkeypatch):
+    expected = kind(4, "none")(PROBS, TARGET, GROUPS)
+    monkeypatch.setattr(policy, "_WITHOUT_FLOAT64", REMOTE.type)
+    with StandIn(dtypes_it_lacks=[torch.float64]):
+        metric = kind(4, "none").to(REMOTE)
+        metric.update(*(column.to(REMOTE) for column in (PROBS, TARGET, GROUPS)))
+        assert torch.equal(metric.compute().cpu(), expected)
 
 
 @both

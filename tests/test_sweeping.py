@@ -10,6 +10,17 @@ from tests.examples import miscalibrated, rows_for
 from torchmc.functional import ece, smooth_ece
 
 
+def test_a_subclass_is_scored_as_it_predicts():
+    class Halved(mc.PlattScaling):
+        def forward(self, logits, groups=None):
+            return super().forward(logits, groups) / 2
+
+    logits, target, _ = rows = miscalibrated()
+    result = mc.sweep([Halved()], rows, rows)
+    expected = ece(result.heads[0](logits), target).item()
+    assert result.scores["ece"].item() == pytest.approx(expected, abs=1e-6)
+
+
 def test_the_grid_is_the_papers():
     grid = mc.paper_grid()
     kinds = Counter(type(head).__name__ for head in grid)

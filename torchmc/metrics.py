@@ -14,7 +14,7 @@ from torchmc._errors.tally import DIGITS, Cells, add_to_tally, mean_residuals, w
 from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, check_count
 from torchmc._inputs.faults import FAULTS, check_values, raise_counted
 from torchmc._inputs.rows import Given, given_rows
-from torchmc._ops.policy import can_look
+from torchmc._ops.policy import can_look, working_device
 
 Reduction = Literal["max", "mean", "none"]
 
@@ -38,7 +38,7 @@ class _GroupError(Metric):
         self.add_state("sums", torch.zeros(shape, dtype=torch.int64), "sum")
         self.add_state("faults", torch.zeros(len(FAULTS), dtype=torch.int64), "sum")
 
-    def _errors(self) -> Tensor:
+    def _errors(self, residuals: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _read(
@@ -46,7 +46,7 @@ class _GroupError(Metric):
     ) -> tuple[Given, bool]:
         """The batch, and whether its values are checked. Where that would wait, compute() does."""
         given = given_rows(probs, target, groups, weight, self.num_groups)
-        if given.score.device != self.sums.device:
+        if given.score.device != working_device(self.sums.device):
             raise RuntimeError(
                 f"the batch is on {given.score.device} and the metric is on {self.sums.device}; "
                 "move the metric there with .to(device)"
@@ -69,7 +69,12 @@ class _GroupError(Metric):
         if self.sums.is_inference() and not torch.is_inference_mode_enabled():
             self.sums, self.faults = self.sums.clone(), self.faults.clone()
         with torch.inference_mode():  # which makes each small operation cheaper
-            add_to_tally(self.sums, self.faults, given, self._cells, checked)
+            if given.score.device == self.sums.device:
+                add_to_tally(self.sums, self.faults, given, self._cells, checked)
+            else:  # the state is on a device without float64, and the batch has left it
+                sums = torch.zeros_like(self.sums, device=given.score.device)
+                add_to_tally(sums, self.faults.cpu(), given, self._cells, checked)
+                self.sums += sums.to(self.sums.device)
 
     def forward(
         self,
@@ -87,7 +92,8 @@ class _GroupError(Metric):
     def compute(self) -> Tensor:
         """A scalar over the groups that have rows, or ``(G,)`` with NaN for the others."""
         raise_counted(self.faults.tolist())
-        errors = self._errors().float()
+        residuals = mean_residuals(self.sums.to(working_device(self.sums.device)))
+        errors = self._errors(residuals).float().to(self.sums.device)
         if self.reduction == "none":
             return errors
         return worst(errors) if self.reduction == "max" else errors.nanmean()
@@ -123,8 +129,8 @@ class GroupSmoothECE(_GroupError):
     def __init__(self, num_groups: int, reduction: Reduction = "max", **kwargs: Any) -> None:
         super().__init__(num_groups, reduction, MESH, **kwargs)
 
-    def _errors(self) -> Tensor:
-        return smooth_error(mean_residuals(self.sums))
+    def _errors(self, residuals: Tensor) -> Tensor:
+        return smooth_error(residuals)
 
 
 class GroupECE(_GroupError):
@@ -146,5 +152,5 @@ class GroupECE(_GroupError):
         super().__init__(num_groups, reduction, bins(n_bins), **kwargs)
         self.n_bins = n_bins
 
-    def _errors(self) -> Tensor:
-        return binned_error(mean_residuals(self.sums))
+    def _errors(self, residuals: Tensor) -> Tensor:
+        return binned_error(residuals)

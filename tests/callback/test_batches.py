@@ -24,6 +24,8 @@ from torchmc._integrations.lightning.reading import Batch
 X, Y, GROUPS = COLUMNS = rows(257)  # the last batch has one row
 WEIGHT = torch.arange(257.0) % 3
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def validate(model, batches, **options):
     callback = CalibrationCallback(**{"group_names": NAMES} | options)

@@ -24,6 +24,8 @@ from torchmc import CalibrationCallback, IsotonicRegression, PlattScaling, Tempe
 X, Y, GROUPS = COLUMNS = rows()
 NO_SCALER = torch.amp.GradScaler("cpu", enabled=False)
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def calibrated(head=None, source=None, model=None, trainer_options=None, **options):
     callback = CalibrationCallback(head or PlattScaling(), group_names=NAMES, **options)

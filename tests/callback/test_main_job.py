@@ -30,12 +30,12 @@ from tests.callback.toys import (
 from torchmc import CalibrationCallback, PlattScaling
 from torchmc._integrations.lightning import reporting
 
+pytestmark = pytest.mark.usefixtures("device")
 
-def test_the_event_file_holds_every_scalar_diagram_and_table(accelerator):
+
+def test_the_event_file_holds_every_scalar_diagram_and_table():
     callback, model = CalibrationCallback(group_names=NAMES), LoggingModel()
-    trainer = trainer_for(
-        callback, logger=TensorBoardLogger("runs"), max_epochs=2, accelerator=accelerator, devices=1
-    )
+    trainer = trainer_for(callback, logger=TensorBoardLogger("runs"), max_epochs=2)
     train, val, holdout, test = rows(), rows(seed=1), rows(16000, 2), rows(4000, 3)
     trainer.fit(model, loader(train), loader(val))
     assert events(trainer.logger).Tags()["images"] == []
@@ -110,9 +110,9 @@ def test_calibration_rows_reach_no_monitor_or_other_callback_s_curve():
     assert len(events(logger).Scalars("val/custom")) == 2
 
 
-def test_the_csv_logger_gets_the_scalars(accelerator):
+def test_the_csv_logger_gets_the_scalars():
     callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
-    trainer = trainer_for(callback, logger=CSVLogger("runs"), accelerator=accelerator, devices=1)
+    trainer = trainer_for(callback, logger=CSVLogger("runs"))
     trainer.fit(model, datamodule=Splits())
     callback.calibrate(trainer, model, Splits())
     trainer.test(model, datamodule=Splits(), verbose=False)

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmc.functional import ece, smooth_ece
 
 NAMES = ["women", "over 60", "rural"]
+ACCELERATOR = "cpu"  # the `device` fixture sets it
 
 
 def rows(n=600, seed=0):
@@ -86,7 +87,8 @@ class Splits(pl.LightningDataModule):
 
 def trainer_for(*callbacks, package=pl, **options):
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": ACCELERATOR,
+        "devices": 1,
         "logger": False,
         "enable_checkpointing": any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
         "enable_progress_bar": False,

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import torchmc as mc
 from tests.examples import BINARY_HEADS, HEADS, rows_for
+from torchmc._ops import policy
 
 
 @pytest.fixture(params=HEADS, ids=repr)
@@ -224,6 +225,17 @@ def test_every_device_equals_the_cpu_and_repeats_its_bits(head, device):
     assert first.device == device
     assert torch.equal(first, second)
     assert_close(first.cpu(), expected)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_size_of_a_block_changes_nothing(head, soft, monkeypatch):
+    logits, target, groups = rows_for(head, 3000)
+    weight = 1 + torch.arange(3000) % 3 if soft else None
+    target = 0.1 + 0.8 * target if soft and not head.multiclass else target
+    expected = outputs(head.fit(logits, target, groups, weight=weight))
+    for name in ("_CPU", "_ACCELERATOR"):
+        monkeypatch.setattr(policy, name, getattr(policy, name)._replace(block=2**12))
+    assert_close(outputs(head.fit(logits, target, groups, weight=weight)), expected)
 
 
 def test_the_default_device_changes_nothing(head):

@@ -131,6 +131,30 @@ def test_more_groups_than_are_fitted_at_once():
     assert excess_loss(head(logits, groups), truth) < excess_loss(logits.sigmoid(), truth) / 10
 
 
+@pytest.mark.usefixtures("device")
+def test_many_overlapping_groups_and_two_long_columns_of_levels():
+    logits, _, overlapping = calibrated(30_000, 70, shares=(0.01, 0.03))
+    row = torch.arange(30_000, device=logits.device)
+    levels = [(row % count)[:, None] == row[:count] for count in (401, 300)]
+    groups = torch.cat([levels[0], overlapping, levels[1]], 1)
+    truth = (logits + row % 401 % 2 - row % 300 % 2 + overlapping[:, ::7].sum(1)).sigmoid()
+    head = GroupSplines().fit(logits, truth, groups)
+    assert sorted(head.pairs[head.pairs.diff()[:, 0] == 0, 0].tolist()) == list(range(772))
+    assert excess_loss(head(logits, groups), truth) < excess_loss(logits.sigmoid(), truth) / 20
+
+
+@pytest.mark.parametrize(("rows", "levels", "spread"), [(30_000, 1000, 0), (3000, 500, 1)])
+def test_many_levels_of_a_few_rows_never_do_harm(rows, levels, spread):
+    code = torch.arange(rows) % levels
+    groups = code[:, None] == torch.arange(levels)
+    for seed in range(8):
+        logits = calibrated(rows, seed=seed)[0]
+        shift = spread * torch.randn(levels, generator=torch.manual_seed(seed + 7))
+        truth = (logits + shift[code]).sigmoid()
+        probs = GroupSplines().fit(logits, draw(truth, seed), groups)(logits, groups)
+        assert excess_loss(probs, truth) < 0.0005 + 0.7 * excess_loss(logits.sigmoid(), truth)
+
+
 def test_the_explanation_is_the_move_beyond_the_global_curve():
     logits, target, groups = miscalibrated()
     head = GroupSplines().fit(logits, target, groups)

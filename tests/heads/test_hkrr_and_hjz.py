@@ -8,6 +8,7 @@ from multicalibration import MulticalibrationPredictor
 
 import torchmc as mc
 from tests.examples import miscalibrated
+from torchmc._ops import policy
 
 
 def tenths(probs):
@@ -26,6 +27,27 @@ def test_hkrr_stops_only_when_no_cell_is_violated(seed):
             assert abs(np.average((target.numpy() - probs)[cell], weights=weight[cell])) < alpha / 2
             checked += 1
     assert checked > 20
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_hkrr_on_blocks_of_rows_and_runs_of_levels_equals_a_group_at_a_time(weighted, monkeypatch):
+    logits, target, overlapping = miscalibrated(6000, 2)
+    groups = torch.cat([overlapping, torch.arange(6000)[:, None] % 99 == torch.arange(100)], 1)
+    weight = 1 + np.arange(6000) % (3 if weighted else 1)
+    p, y, changed = logits.double().sigmoid().numpy(), target.numpy(), True
+    while changed:
+        before = p.copy()
+        for member in groups.T.numpy():
+            for cell in [member & (tenths(p) == tenth) for tenth in range(10)]:
+                if cell.any() and weight[cell].sum() >= 0.02 * weight[member].sum():
+                    gap = np.average((y - p)[cell], weights=weight[cell])
+                    p[cell] = np.clip(p[cell] + gap * (abs(gap) >= 0.1), 0, 1)
+        changed = (p != before).any()
+    monkeypatch.setattr(policy, "_CPU", policy._CPU._replace(block=2**14))
+    head = mc.HKRR(0.2, discretize=False, include_all=False)
+    head.fit(logits, target, groups, weight=weight if weighted else None)
+    for rows in (slice(None), slice(300)):
+        assert head(logits[rows].double(), groups[rows]).numpy() == pytest.approx(p[rows], abs=1e-9)
 
 
 def test_hkrr_discretizes_to_bin_means():

@@ -1,9 +1,14 @@
 """The real tables against the counts, splits and results that the paper reports."""
 
 import gzip
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_modules.data import HMDA, MEPS, QMNIST, BankMarketing, CreditDefault
 from lightning_modules.study import BaseModel, Study
@@ -85,3 +90,32 @@ def test_erm_rows_equal_the_papers(real_data, tmp_path, dataset, model, settings
     row = study.run().iloc[0]
     assert row["method"] == "ERM"
     assert row[list(reported)].to_dict() == pytest.approx(reported, abs=0.003)
+
+
+MAIN_JOB = """
+import sys
+from lightning_modules.train import main
+from torchmc._ops import fusing
+main(["--config", sys.argv[1], "--trainer.max_epochs=1", "--trainer.default_root_dir=."])
+print(*sorted({str(variant[0]) for _, variant in fusing._trusted}), len(fusing._failed))
+"""
+
+
+def test_the_main_job_gives_the_same_figures_through_the_kernels(real_data, tmp_path):
+    pytest.importorskip("triton")
+    config, figures = Path(__file__).parents[2] / "configs/credit_default/mlp.yaml", {}
+    for kernels, used in (("0", "0"), ("1", "False True few cells 0")):
+        folder = tmp_path / kernels
+        folder.mkdir()
+        settings = {"TORCHMC_KERNELS": kernels, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+        printed = subprocess.check_output(
+            [sys.executable, "-c", MAIN_JOB, config],
+            cwd=folder,
+            env=os.environ | settings,
+            text=True,
+        )
+        assert printed.splitlines()[-1] == used
+        events = EventAccumulator(str(next(folder.rglob("events.*")).parent)).Reload()
+        figures[kernels] = {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"]}
+    assert {"val/smece/max", "calibration/ece/max", "test/calibrated/smece/max"} < set(figures["1"])
+    assert figures["1"] == pytest.approx(figures["0"], abs=1e-6)

@@ -57,7 +57,9 @@ class Draws:
     def batches(self, simulations: int, size: int) -> Iterator[Tensor]:
         """``(R, s)`` for the first ``simulations``, each of which makes ``size`` numbers."""
         step = at_a_time(size // 4, self.first.device)
-        across, down = min(max(step, 8), self.side), max(step // self.side, 1)
+        # Simulations are the last axis, along which sums are slow unless it is long.
+        across = min(max(step, min(32, 2**23 // size), 8), self.side)
+        down = max(step // self.side, 1)
         for a in range(0, -(-simulations // self.side), down):
             for b in range(0, self.side, across):
                 if (left := simulations - a * self.side - b) > 0:

@@ -10,6 +10,7 @@ from torchmc._errors.smooth import MESH, NODES, blur, cosine_spectrum, smooth_er
 from torchmc._errors.tally import residuals_by_cell
 from torchmc._inputs.arguments import ArrayLike
 from torchmc._inputs.rows import Rows, float64_rows, scored_rows
+from torchmc._ops.policy import in_blocks
 
 _DRAWN_WIDTHS = 0.01, 0.05  # narrower is jagged, and wider bends the diagonal itself
 
@@ -29,6 +30,10 @@ class Reliability(NamedTuple):
     smece: Tensor
 
 
+def _density_on_mesh(mass: Tensor, width: Tensor) -> Tensor:
+    return blur(cosine_spectrum(mass), width)[:, :NODES:4] * 2 * (NODES - 1)
+
+
 def reliability_curves(rows: Rows, residuals: Tensor, smece: Tensor) -> Reliability:
     """Curves for checked rows whose mean residuals and smECE are known."""
 
@@ -44,7 +49,7 @@ def reliability_curves(rows: Rows, residuals: Tensor, smece: Tensor) -> Reliabil
     width, mesh = smece.clamp(*_DRAWN_WIDTHS), nodes[::4]
 
     def smoothed(mass: Tensor, width: Tensor) -> Tensor:
-        return blur(cosine_spectrum(mass), width)[:, :NODES:4] * 2 * (NODES - 1)
+        return in_blocks(_density_on_mesh, mass, width, width=2 * NODES)
 
     density = smoothed(masses[0] / total, width).clamp(min=0)
     support = density.masked_fill(density < 1e-3, math.nan)

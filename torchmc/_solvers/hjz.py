@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmc._inputs.rows import Rows
 from torchmc._ops.cells import EDGE_SLACK, bin_index
 from torchmc._ops.membership import as_bytes
-from torchmc._ops.policy import HOST, allocate, at_a_time, in_blocks, moved
+from torchmc._ops.policy import HOST, allocate, at_a_time, can_look, in_blocks, moved
 from torchmc._ops.replay import repeatable
 from torchmc._ops.selection import select
 from torchmc._solvers.logistic import finite
@@ -203,11 +203,12 @@ def _fit_together(rows: Rows, settings: list[Players], rounds: int, n_bins: int)
 
 def fit_hjz(rows: Rows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
     """Moves for each setting, fitted side by side on rows whose score is a logit."""
-    if len(settings) > 1:  # a cell's rows then lie close together in memory
+    if len(settings) > 1 and can_look(rows.score):  # put each cell's rows close together
         coarse = in_blocks(lambda logits: (logits.sigmoid() * 15.9).byte(), rows.score)
         rows = rows.take(coarse.argsort(stable=True))
     waiting = sorted(set(settings))  # by learner: a batch leaves out what only others need
-    together = at_a_time(rows.target.shape[0] // 2, rows.score.device)
+    count = rows.target.shape[0]  # where a selection is found, a round touches few of these
+    together = at_a_time(count // 2 if can_look(rows.score) else 4 * count, rows.score.device)
     fits: dict[Players, Moves] = {}
     for first in range(0, len(waiting), together):
         some = waiting[first : first + together]

@@ -71,14 +71,13 @@ def bin_means(probs: Tensor, values: Tensor, weight: Tensor, n_bins: int) -> Ten
 
 def _cohorts(rows: Rows, n_bins: int) -> list[_Cohort]:
     lists, cohorts = rows.groups.member_lists(), []
-    target = in_blocks(lambda labels: labels * (n_bins * EDGE_SLACK), rows.target)
     for run in rows.groups.disjoint_runs():
         row, first = lists[run.start], None
         if len(run) > 1:
             row = torch.cat([lists[group] for group in run])
             firsts = (torch.full_like(lists[group], i * n_bins) for i, group in enumerate(run))
             first = torch.cat(list(firsts))
-        labels = in_blocks(target.take, row)
+        labels = in_blocks(lambda some: rows.target.take(some).mul_(n_bins * EDGE_SLACK), row)
         weight = None if rows.weight is None else in_blocks(rows.weight.take, row)
         whole = _Piece(row, labels, weight, first)
         pieces = [whole.part(block) for block in row_blocks(row.shape[0], 8, row.device)]

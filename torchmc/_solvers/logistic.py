@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchmc._ops.policy import in_blocks, row_blocks, surely_none
+from torchmc._ops.policy import allocate, row_blocks, surely_none
 from torchmc._solvers.newton import Problem, Quadratic, minimise
 
 
@@ -25,6 +25,14 @@ class _SumOverRows(Problem):
             for total, part in zip(sums, self.of_block(point, block), strict=True):
                 total += part
         return sums
+
+
+def by_row(features_of: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+    """``(P, N)`` features, made a block of ``(N,)`` logits at a time."""
+    features = allocate(logits, features_of(logits[:0]).shape[0], logits.shape[0])
+    for block in row_blocks(logits.shape[0], 8, logits.device):
+        features[:, block] = features_of(logits[block])
+    return features
 
 
 def fit_logistic(
@@ -93,7 +101,3 @@ def finite(logits: Tensor, stand_in: Tensor | float) -> Tensor:
     return (
         logits if surely_none(infinite) else torch.where(infinite, logits.sign() * stand_in, logits)
     )
-
-
-def finite_column(logits: Tensor, stand_in: Tensor | float) -> Tensor:
-    return in_blocks(lambda some: finite(some, stand_in), logits)

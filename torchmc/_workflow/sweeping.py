@@ -13,8 +13,7 @@ from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.smooth import MESH, NODES, smooth_error
 from torchmc._errors.tally import residuals_by_cell, worst
 from torchmc._inputs.arguments import ArrayLike, as_binary_logits, as_tensor
-from torchmc._inputs.classes import as_class_logits, is_right
-from torchmc._inputs.faults import check_values
+from torchmc._inputs.classes import top_label
 from torchmc._inputs.rows import checked_logits, float64_rows
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
@@ -70,15 +69,13 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     logits, target, groups, weight = _unpack(split)
     logits = logits.to(working_device(logits.device))
     if multiclass := heads[0].multiclass:
-        target = is_right(as_class_logits(logits), target, torch.float64)
+        target = top_label(logits, target)[1]
     else:
         logits = as_binary_logits(logits.double())
     given = checked_logits(logits, target, groups, weight)
     rows = float64_rows(given)
     rows = rows._replace(groups=rows.groups.with_everyone())
     probs = predict_together(heads, logits, given.groups.bool())
-    if multiclass:
-        check_values(logits=probs)  # a row whose classes are all infinite has no confidence
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
     positive, negative = mass * rows.target, mass * (1 - rows.target)
 

@@ -75,7 +75,7 @@ def mention_unseen(groups: Groups, members: Tensor, table: Table) -> None:
     for column in groups.columns:
         split = [index for index, c in enumerate(groups.conditions.values()) if column in c[0]]
         if any(groups.names[index].startswith(f"{column}=") for index in split):
-            outside = np.flatnonzero(~members.numpy()[:, split].any(axis=1))
+            outside = np.flatnonzero(~members.numpy().take(split, axis=1).any(axis=1))
             if len(outside):
                 value = table.cells[column][int(outside[0])].as_py()
                 warnings.warn(

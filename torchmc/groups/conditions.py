@@ -1,9 +1,9 @@
 """Conditions on columns. They are plain data, and nothing in them is ever run."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ Condition = list[Clause]  # any of which must hold
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _OPERATORS = ("==", "!=", "in", "not in", *_ORDERINGS, "contains")
 _COLLECTIONS = (list, tuple, set, frozenset, range, np.ndarray)
-_BLOCK_CELLS = 2**22
+_BLOCK_CELLS, _BLOCK_GROUPS = 2**20, 64
 
 
 def parse(name: str, condition: Any) -> Condition:
@@ -84,16 +84,26 @@ def evaluate(conditions: Sequence[Condition], columns: Mapping[str, Column]) -> 
         for condition in conditions
     ]
     rows = len(next(iter(columns.values())).data)
-    members = np.empty((rows, len(plans)), dtype=bool)
-    step = math.ceil(_BLOCK_CELLS / (len(plans) + len(tests)))
-    for start in range(0, rows, step):
-        passed = [test(data[start : start + step]) for data, test in tests]
+    members = np.zeros((rows, len(plans)), dtype=bool)
+    # Tiles, so that many groups do not mean short runs of rows and a Python call for each.
+    step = _BLOCK_CELLS // _BLOCK_GROUPS
+    for first, start in product(range(0, len(plans), _BLOCK_GROUPS), range(0, rows, step)):
+        some, run = plans[first : first + _BLOCK_GROUPS], slice(start, start + step)
+        needed = {t for plan in some for clause in plan for t in clause}
+        passed = {t: tests[t][1](tests[t][0][run]) for t in needed}
         block = [
             reduce(operator.or_, (reduce(operator.and_, (passed[t] for t in c)) for c in plan))
-            for plan in plans
+            for plan in some
         ]
-        members[start : start + step] = np.stack(block).T
+        _put_transposed(members[run, first : first + _BLOCK_GROUPS], np.stack(block))
     return members
+
+
+def _put_transposed(zeros: np.ndarray, tile: np.ndarray) -> None:
+    if 32 * np.count_nonzero(tile) < tile.size:  # as for the levels of a column with thousands
+        zeros.T[np.divmod(np.flatnonzero(tile), tile.shape[1])] = True
+    else:
+        zeros[:] = tile.T
 
 
 def _prepare(column: Column, test: str, operand: Any) -> Callable[[np.ndarray], np.ndarray]:

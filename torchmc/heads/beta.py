@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.rows import Rows
-from torchmc._solvers.logistic import finite, fit_logistic, infinity_stand_in
+from torchmc._solvers.logistic import by_row, finite, fit_logistic, infinity_stand_in
 from torchmc.heads.base import Head, Tables
 from torchmc.heads.platt import smoothed_target
 
@@ -34,7 +34,8 @@ class BetaCalibration(Head):
 
     def _solve(self, rows: Rows) -> Tables:
         infinity = infinity_stand_in(rows.score)
-        features, target = _features(finite(rows.score, infinity)), smoothed_target(rows)
+        features = by_row(lambda logits: _features(finite(logits, infinity)), rows.score)
+        target = smoothed_target(rows)
         coefficients = fit_logistic(features, target, rows.weight_or_ones())
         while coefficients[:2].min() < 0:  # a negative term would fold the ranking: refit without
             features[coefficients[:2].argmin()] = 0

@@ -5,6 +5,7 @@ from torch import Tensor
 from torchmc._inputs.arguments import MAX_BINS, check_count
 from torchmc._inputs.rows import Rows
 from torchmc._ops.cells import bin_index
+from torchmc._ops.policy import in_blocks
 from torchmc._solvers.hkrr import bin_means
 from torchmc.heads.base import Head, Tables
 
@@ -25,7 +26,7 @@ class HistogramBinning(Head):
         super().__init__(n_bins=check_count("n_bins", n_bins, MAX_BINS))
 
     def _solve(self, rows: Rows) -> Tables:
-        probs, n_bins = rows.score.sigmoid(), self.settings["n_bins"]
+        probs, n_bins = in_blocks(Tensor.sigmoid, rows.score), self.settings["n_bins"]
         return {"levels": bin_means(probs, rows.target, rows.weight_or_ones(), n_bins)}
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:

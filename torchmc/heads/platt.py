@@ -4,17 +4,19 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.rows import Rows
-from torchmc._solvers.logistic import finite, fit_logistic, infinity_stand_in
+from torchmc._ops.policy import in_blocks
+from torchmc._solvers.logistic import by_row, finite, fit_logistic, infinity_stand_in
 from torchmc.heads.base import Head, Tables
 
 
 def smoothed_target(rows: Rows) -> Tensor:
     """Platt's targets, which keep a fit finite on separable rows."""
-    weight = rows.weight_or_ones()
-    weight = weight / weight.mean().clamp(max=1)  # normalised weights must not count as no data
-    positives = torch.linalg.vecdot(weight, rows.target)
-    negatives = weight.sum() - positives
-    return torch.lerp(1 / (negatives + 2), (positives + 1) / (positives + 2), rows.target)
+    count, positives = rows.target.new_full((), len(rows.target)), rows.target.sum()
+    if rows.weight is not None:  # normalised weights must not count as no data
+        scale = rows.weight.mean().clamp(max=1)
+        count, positives = rows.weight.sum() / scale, rows.weight @ rows.target / scale
+    low, high = 1 / (count - positives + 2), (positives + 1) / (positives + 2)
+    return in_blocks(lambda target: torch.lerp(low, high, target), rows.target)
 
 
 class PlattScaling(Head):
@@ -42,7 +44,10 @@ class PlattScaling(Head):
 
     def _solve(self, rows: Rows) -> Tables:
         infinity = infinity_stand_in(rows.score).repeat(int(not self.settings["on_probabilities"]))
-        features = torch.stack([self._feature(rows.score, infinity), torch.ones_like(rows.score)])
+        features = by_row(
+            lambda logits: torch.stack([self._feature(logits, infinity), torch.ones_like(logits)]),
+            rows.score,
+        )
         coefficients = fit_logistic(features, smoothed_target(rows), rows.weight_or_ones())
         return {"coefficients": coefficients, "infinity": infinity}
 

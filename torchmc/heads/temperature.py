@@ -13,8 +13,8 @@ from torchmc._inputs.classes import as_class_logits, at_label, class_target
 from torchmc._inputs.rows import Rows, checked_logits, counted_rows
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.logistic import (
+    by_row,
     finite,
-    finite_column,
     fit_logistic,
     fit_softmax_scale,
     infinity_stand_in,
@@ -56,9 +56,8 @@ class TemperatureScaling(Head):
         return {"divisor": like.new_full((), divisor), "infinity": like.new_full((), 1e30)}
 
     def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
-        return fit_logistic(
-            finite_column(rows.score, infinity)[None], rows.target, rows.weight_or_ones()
-        )
+        features = by_row(lambda logits: finite(logits, infinity)[None], rows.score)
+        return fit_logistic(features, rows.target, rows.weight_or_ones())
 
     def _solve(self, rows: Rows) -> Tables:
         if self.settings["temperature"] is not None:

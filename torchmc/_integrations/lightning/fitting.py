@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchmc._audit.auditing import Audit, audit
@@ -27,7 +26,7 @@ class Fit(NamedTuple):
 def fit(heads: Sequence[Head], rows: Table, validation: Table | None) -> Fit:
     """Fit copies of ``heads`` (none: the default) and keep the best on ``validation``."""
     default = TopLabel(GroupSplines()) if rows.many_classes else GroupSplines()
-    candidates = [copy.deepcopy(head).to(rows.logits.device) for head in heads or [default]]
+    candidates = [copy.deepcopy(head) for head in heads or [default]]
     if len(candidates) == 1:
         head, selection = candidates[0].fit(*rows[:3], weight=rows.weight), None
     else:
@@ -51,7 +50,7 @@ def audit_rows(
     """Audit the raw model and, if there is a head, the calibrated one."""
     heads: dict[str, Head | None] = {"raw": None}
     if head is not None:
-        heads["calibrated"] = on_device(head, rows.logits.device)
+        heads["calibrated"] = head
     top = top or rows.many_classes
     audits = {}
     for kind, applied in heads.items():
@@ -60,8 +59,3 @@ def audit_rows(
             probs, target, groups, group_names=list(group_names), weight=weight, top_label=top
         )
     return audits
-
-
-def on_device(head: Head, device: torch.device) -> Head:
-    """A copy, since the user may hold the head, and moving it in inference mode would mark it."""
-    return copy.deepcopy(head).to(device)

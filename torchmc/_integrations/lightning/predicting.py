@@ -6,7 +6,6 @@ from typing import Any
 
 from pytorch_lightning import LightningModule
 
-from torchmc._integrations.lightning.fitting import on_device
 from torchmc._integrations.lightning.reading import Reader
 from torchmc._integrations.lightning.shadow import Shadow
 from torchmc._integrations.lightning.table import membership
@@ -20,7 +19,6 @@ def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> 
     # Lightning's own step would hand the whole batch, groups and all, to `forward`.
     has_own_step = step.__qualname__ != "LightningModule.predict_step"
     device = working_device(module.device)
-    head = on_device(head, device)
 
     @functools.wraps(step)
     def calibrated_step(batch: Any, *indices: int) -> Any:

@@ -83,6 +83,8 @@ def fit_corrections(rows: Rows) -> tuple[Corrections, Tensor]:
         fit.add_overlapping(groups, with_pairs=number == 0)
     for groups in sent:
         fit.add_disjoint(groups)
+    if apart:  # once groups are told apart, everyone's curve is steeper than it was over them all
+        fit.add_overlapping(groups[:0], with_pairs=False)
     return fit.corrections(), fit.logits
 
 
