@@ -14,7 +14,7 @@ from torchmc._inputs.faults import FAULTS, MAX_WEIGHT, count_faults
 from torchmc._inputs.rows import Given, Rows
 from torchmc._ops.cells import EDGE_SLACK, between_nodes, bin_index
 from torchmc._ops.fusing import TRIAL_ROWS, trusted_kernels
-from torchmc._ops.membership import summable
+from torchmc._ops.membership import ALL_ROWS, summable
 from torchmc._ops.policy import wants_kernels
 
 # A sum is three fixed-point digits, so that neither survey weights overflow nor normalised ones
@@ -63,8 +63,9 @@ def _add_by_torch(sums: Tensor, given: Given, cells: Cells) -> Tensor:
     members = summable(groups, sums.shape[1], cells.size)
 
     def residuals(block: slice) -> tuple[Tensor, ...]:
-        probs = score[block].double()
-        residual = probs - target[block].double()
+        probs, labels = (score, target) if block is ALL_ROWS else (score[block], target[block])
+        probs = probs.double()
+        residual = probs - labels.double()
         if weight is None:
             cell, *shares = cells.spread(probs, residual.mul_(_BASE))
             return cell, *[share.round_().long() for share in shares]

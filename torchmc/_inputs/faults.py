@@ -23,9 +23,6 @@ FAULTS = (
 )
 _NAN_LOGITS = "logits contains NaN (or a row whose classes are all infinite alike)"
 
-# The place in FAULTS of an argument's two faults, its least and largest values, and their bound.
-_Extremes = tuple[int, Tensor, Tensor, float]
-
 
 def _off_zero_and_one(groups: Tensor) -> Tensor:
     """``(N,)`` 0 for a row of 0/1 membership, NaN for one with NaN, and otherwise more than 0."""
@@ -33,23 +30,23 @@ def _off_zero_and_one(groups: Tensor) -> Tensor:
     return (entries != groups.bool()).any(1) + entries.amax(1).clamp(0, 0).float()
 
 
-def _extremes(
+def _bounded(
     probs: Tensor | None,
     target: Tensor | None,
     groups: Tensor | None,
     weight: Tensor | None,
     num_groups: int,
-) -> list[_Extremes]:
-    top_group = num_groups - 1
-    if groups is not None and groups.ndim == 2 and groups.dtype != torch.bool and groups.numel():
+) -> tuple[list[tuple[int, float]], list[Tensor]]:
+    """For each argument that can be wrong, its place in FAULTS and its bound; and its two ends."""
+    top_group, bounds, ends = num_groups - 1, [], []
+    if groups is not None and groups.dtype != torch.bool and groups.ndim == 2 and groups.numel():
         groups, top_group = in_blocks(_off_zero_and_one, groups, width=groups.shape[1]), 0
-    found = []
-    bounded = (probs, 1), (target, 1), (groups, top_group), (weight, MAX_WEIGHT)
-    for place, (values, top) in enumerate(bounded):
+    arguments = (0, probs, 1), (2, target, 1), (4, groups, top_group), (6, weight, MAX_WEIGHT)
+    for place, values, top in arguments:
         if values is not None and values.dtype != torch.bool and values.numel():
-            low, high = (values if values.dtype.is_signed else values.long()).aminmax()
-            found.append((2 * place, low, high, top))
-    return found
+            bounds.append((place, top))
+            ends += torch.aminmax(values if values.dtype.is_signed else values.long())
+    return bounds, ends
 
 
 def check_values(
@@ -62,15 +59,15 @@ def check_values(
     logits: Tensor | None = None,
 ) -> None:
     """Raise for the first fault of these arguments. It waits for the device at most once."""
-    extremes = _extremes(probs, target, groups, weight, num_groups)
-    ends = [end for _, *both, _ in extremes for end in both]
-    largest_logit = [logits.max()] if logits is not None and logits.numel() else []
-    numbers = read_numbers([*ends, *largest_logit])
-    if largest_logit and math.isnan(numbers.pop()):
+    bounds, ends = _bounded(probs, target, groups, weight, num_groups)
+    if has_logits := logits is not None and logits.numel():
+        ends.append(logits.max())  # type: ignore[union-attr]
+    numbers = read_numbers(ends)
+    if has_logits and math.isnan(numbers[-1]):
         raise ValueError(_NAN_LOGITS)
-    for (place, _, _, top), low, high in zip(extremes, numbers[::2], numbers[1::2], strict=True):
-        if not 0 <= low <= high <= top:
-            raise ValueError(FAULTS[place if math.isnan(high) else place + 1])
+    for index, (place, top) in enumerate(bounds):
+        if not 0 <= numbers[2 * index] <= numbers[2 * index + 1] <= top:
+            raise ValueError(FAULTS[place if math.isnan(numbers[2 * index]) else place + 1])
 
 
 def count_faults(
@@ -83,7 +80,8 @@ def count_faults(
     num_groups: int,
 ) -> None:
     """Add to the ``counts`` of the ``FAULTS`` that these arguments have, without waiting."""
-    for place, low, high, top in _extremes(probs, target, groups, weight, num_groups):
+    bounds, ends = _bounded(probs, target, groups, weight, num_groups)
+    for (place, top), low, high in zip(bounds, ends[::2], ends[1::2], strict=True):
         counts[place].add_(high.isnan())
         counts[place + 1].add_((low < 0) | (high.double() > top))
 

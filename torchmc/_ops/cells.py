@@ -46,9 +46,13 @@ def add_cell_sums(sums: Tensor, cell: Tensor, value: Tensor) -> Tensor:
     tensor([2., 5.])
     """
     shape = (*sums.shape[:-1], value.shape[-1])
-    cell, value = (x if x.shape == shape else x.expand(shape) for x in (cell, value))
-    few = sums.shape[-1] <= FEW_CELLS and sums.ndim <= 3 and sums.dtype == torch.float64
-    if few and wants_kernels(sums.device) and cell.numel():
+    cell = cell if cell.shape == shape else cell.expand(shape)
+    value = value if value.shape == shape else value.expand(shape)
+    if wants_kernels(sums.device) and _suits_kernel(sums) and cell.numel():
+        if sums.is_complex():  # two sums at once
+            into, parts = (torch.view_as_real(x).movedim(-1, 0) for x in (sums, value))
+            add_cell_sums(into, cell, parts)
+            return sums
 
         def agrees(kernels: ModuleType) -> bool:
             some = cell[..., :TRIAL_ROWS], value[..., :TRIAL_ROWS]
@@ -59,6 +63,11 @@ def add_cell_sums(sums: Tensor, cell: Tensor, value: Tensor) -> Tensor:
         if kernels := trusted_kernels(sums.device, ("few cells", sums.shape[-1]), agrees):
             return sums.add_(kernels.few_cell_sums(cell, value, sums.shape[-1]))
     return sums.scatter_add_(-1, cell, value)
+
+
+def _suits_kernel(sums: Tensor) -> bool:
+    most_sizes = {torch.float64: 3, torch.complex128: 2}.get(sums.dtype, 0)
+    return sums.shape[-1] <= FEW_CELLS and sums.ndim <= most_sizes
 
 
 def gram_sums(design: Tensor, weight: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from torchmc._ops.policy import (
 Spread = Callable[[slice], tuple[Tensor, ...]]
 Reduce = Callable[[Tensor, int], Tensor]
 
+ALL_ROWS = slice(None)
 MANY_GROUPS = 64
 _LOW_BITS_TO_TOP_BYTE = 0x0102040810204080  # times eight booleans read as one int64
 
@@ -64,9 +65,12 @@ class Summable(ABC):
     def sizes(self) -> Tensor:
         """``(G,)`` how many rows each group has."""
         if self._sizes is None:
-            ones = torch.ones(1, dtype=torch.int64, device=self.device).expand(self.rows)
-            self._sizes = self.totals(ones.__getitem__)
+            self._sizes = self._count()
         return self._sizes
+
+    def _count(self) -> Tensor:
+        ones = torch.ones(1, dtype=torch.int64, device=self.device).expand(self.rows)
+        return self.totals(ones.__getitem__)
 
 
 class Matrix(Summable):
@@ -79,19 +83,26 @@ class Matrix(Summable):
     def add_sums(self, sums: Tensor, spread: Spread) -> Tensor:
         for block in row_blocks(self.rows, sums.numel() // sums.shape[-1], self.device):
             cell, *shares = spread(block)
-            if sums.ndim == 2 and cell.shape == shares[0].shape and can_look(sums):
-                row, group = self.groups[block].nonzero().unbind(1)  # just the members
-                place, flat = cell.take(row).add_(group, alpha=sums.shape[1]), sums.view(-1)
-                for step, share in enumerate(shares):
-                    (flat[step:] if step else flat).scatter_add_(0, place, share.take(row))
-                continue
             member = self.groups[block].T.to(sums.dtype, memory_format=torch.contiguous_format)
             for step, share in enumerate(shares):
                 add_cell_sums(sums[..., step:], cell.unsqueeze(-2), share.unsqueeze(-2) * member)
         return sums
 
-    def sizes(self) -> Tensor:
+    def _count(self) -> Tensor:
         return self.groups.sum(0)
+
+
+class _Entries(Matrix):
+    """A small batch on the CPU, where it is quickest to add each (row, group) straight in."""
+
+    def add_sums(self, sums: Tensor, spread: Spread) -> Tensor:
+        if sums.ndim > 2 or sums.shape[1] == 1:
+            return super().add_sums(sums, spread)
+        (cell, *shares), (row, group) = spread(ALL_ROWS), self.groups.nonzero(as_tuple=True)
+        flat, place = sums.view(-1), cell.index_select(0, row).add_(group, alpha=sums.shape[1])
+        for step, share in enumerate(shares):
+            (flat[step:] if step else flat).index_add_(0, place, share.index_select(0, row))
+        return sums
 
 
 class Membership(Summable):
@@ -161,6 +172,12 @@ class Bits(Membership):
             for step, share in enumerate(shares):
                 add_cell_sums(table[..., step:], place, share[..., None, :])
         return sums.add_(_folded(table, bits)[..., : self.num_groups, :])
+
+    def _count(self) -> Tensor:
+        if not (can_look(self.codes) and self.num_groups):
+            return super()._count()
+        by_code = torch.stack([word.bincount(minlength=256) for word in self.codes])
+        return _folded(by_code.double(), 8)[: self.num_groups, 0].long()
 
     def with_everyone(self) -> Self:
         word, bit = divmod(self.num_groups, 8)
@@ -307,5 +324,5 @@ def summable(groups: Tensor, num_groups: int, cells: int) -> Summable:
     if groups.ndim == 1:
         return Lists(groups.long()[None], num_groups)
     if _is_light(groups.shape[0], cells) and num_groups <= MANY_GROUPS:
-        return Matrix(groups.bool())
+        return (_Entries if can_look(groups) else Matrix)(groups.bool())
     return (packed if can_look(groups) else _as_bits)(groups.bool())

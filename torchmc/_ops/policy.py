@@ -41,7 +41,7 @@ def policy(device: torch.device) -> Policy:
 
 
 def has_float64(device: torch.device) -> bool:
-    return device.type != _WITHOUT_FLOAT64
+    return device == HOST or device.type != _WITHOUT_FLOAT64
 
 
 def working_device(device: torch.device) -> torch.device:
@@ -51,7 +51,7 @@ def working_device(device: torch.device) -> torch.device:
 
 def wants_kernels(device: torch.device) -> bool:
     """On CUDA unless ``TORCHMC_KERNELS=0``; with ``=1`` anywhere, for Triton's interpreter."""
-    wanted = KERNELS == "1" or (KERNELS != "0" and device.type == "cuda")
+    wanted = KERNELS == "1" or (KERNELS != "0" and device != HOST and device.type == "cuda")
     return wanted and not is_traced()
 
 

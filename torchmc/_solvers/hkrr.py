@@ -28,6 +28,7 @@ from torchmc._ops.replay import repeatable
 MAX_PATCHES = 100_000
 _TIE = 1 - 1e-9  # a cell exactly on a threshold passes it, in whatever order it was summed
 PATCHES_AT_A_TIME = 128
+_CACHED_PIECES = 4  # of a larger cohort, rows are gathered again sooner than kept
 _LIST_ROWS = 4096  # from this many rows it pays to find each group's own
 
 
@@ -80,30 +81,38 @@ def _cohorts(rows: Rows, n_bins: int) -> list[_Cohort]:
         labels = in_blocks(lambda some: rows.target.take(some).mul_(n_bins * EDGE_SLACK), row)
         weight = None if rows.weight is None else in_blocks(rows.weight.take, row)
         whole = _Piece(row, labels, weight, first)
-        pieces = [whole.part(block) for block in row_blocks(row.shape[0], 8, row.device)]
+        # Threads only slow down rows that one core has in its cache, so those get short pieces.
+        blocks = row_blocks(row.shape[0], 16, row.device)
+        blocks = blocks if len(blocks) <= _CACHED_PIECES else row_blocks(len(row), 4, row.device)
+        pieces = [whole.part(block) for block in blocks]
         if row.shape[0]:
             cohorts.append(_Cohort(slice(run.start * n_bins, run.stop * n_bins), pieces))
     return cohorts
 
 
 class _Sweep:
-    """One pass over the groups for ``(S, N)`` positions, as a step. It leaves ``shifts``."""
+    """One pass over the groups for ``(S, N)`` positions, as a step. It leaves ``shifts``.
+
+    A row's weight and residual are one complex number, so that one pass sums both. ``bars`` is
+    ``(S, cells, 2)``: a cell is violated if its weight and the size of its gap both reach theirs.
+    """
 
     def __init__(self, position: Tensor, bars: Tensor, cohorts: list[_Cohort], n_bins: int) -> None:
-        self.position, self.n_bins = position, n_bins
-        self.sums = empty_sums(position, *bars.shape)
-        self.shifts, self.zero = torch.zeros_like(bars[0]), position.new_zeros(())
+        self.position, self.n_bins, self.clean = position, n_bins, 0
+        self.sums = empty_sums(torch.view_as_complex(bars), *bars.shape[:2])
+        self.shifts, self.zero = torch.zeros_like(bars[..., 0]), position.new_zeros(())
         longest = max((len(piece.row) for _, pieces in cohorts for piece in pieces), default=0)
-        self.amounts = position.new_ones(2, position.shape[0], longest)
+        self.amounts = torch.view_as_complex(position.new_ones(position.shape[0], longest, 2))
         # Views are made here, once, since on small groups they cost as much as the arithmetic.
-        self.cohorts: list[Any] = [
-            (*(x[..., cells] for x in (self.sums, bars, self.shifts)), [*map(self._views, pieces)])
-            for cells, pieces in cohorts
-        ]
+        self.cohorts: list[Any] = []
+        for cells, pieces in cohorts:
+            sums = self.sums[:, cells]
+            views = sums, torch.view_as_real(sums), sums.real, sums.imag, bars[:, cells]
+            self.cohorts.append((*views, self.shifts[:, cells], [*map(self._views, pieces)]))
 
     def _views(self, piece: _Piece) -> tuple[_Piece, Tensor, Tensor]:
-        amounts = self.amounts[..., : piece.row.shape[0]]
-        return piece._replace(row=piece.row.expand_as(amounts[0])), amounts, amounts[1]
+        amounts = self.amounts[:, : piece.row.shape[0]]
+        return piece._replace(row=piece.row.expand_as(amounts)), amounts, amounts.imag
 
     def _placed(self, piece: _Piece) -> tuple[Tensor, Tensor]:
         position = self.position.gather(1, piece.row)
@@ -112,21 +121,25 @@ class _Sweep:
 
     def __call__(self) -> None:
         self.sums.zero_()
-        for sums, bars, shift, pieces in self.cohorts:
+        for sums, both, size, gap, bars, shift, pieces in self.cohorts:
+            kept = []
             for piece, amounts, residual in pieces:
                 position, cell = placed = self._placed(piece)
+                kept.append(placed if len(pieces) <= _CACHED_PIECES else None)
                 torch.sub(piece.target, position, out=residual)
                 if piece.weight is not None:
-                    residual.mul_(amounts[0].copy_(piece.weight))
+                    residual.mul_(amounts.real.copy_(piece.weight))
                 add_cell_sums(sums, cell, amounts)
-            size, gap = sums.unbind()
             gap.div_(size)
-            violated = (sums.abs() >= bars).all(0)
+            violated = (both.abs() >= bars).all(2)
             torch.where(violated, gap, self.zero, out=shift)
-            if surely_none(violated):
+            self.clean = self.clean + 1 if surely_none(violated) else 0
+            if self.clean >= len(self.cohorts):  # the rest have not changed since they passed
+                return
+            if self.clean:
                 continue
-            for piece, _, _ in pieces:
-                position, cell = placed if len(pieces) == 1 else self._placed(piece)
+            for (piece, _, _), known in zip(pieces, kept, strict=True):
+                position, cell = known or self._placed(piece)
                 position.add_(shift.gather(1, cell)).clamp_(0, self.n_bins * EDGE_SLACK)
                 self.position.scatter_(1, piece.row, position)
 
@@ -135,8 +148,7 @@ def fit_hkrr(rows: Rows, alphas: list[float], n_bins: int) -> list[Patches]:
     """Patches for each alpha, fitted side by side on rows whose score is a logit."""
     device, top, cohorts = rows.score.device, n_bins * EDGE_SLACK, _cohorts(rows, n_bins)
     mass = rows.group_weights().repeat_interleave(n_bins)
-    # A cell is violated if both its weight and its gap reach their bars.
-    unit_bars = torch.stack([mass / n_bins, torch.full_like(mass, top / 2)]) * _TIE
+    unit_bars = torch.stack([mass / n_bins, torch.full_like(mass, top / 2)], 1) * _TIE
     start = in_blocks(lambda logits: logits.sigmoid().mul_(top), rows.score)
     together = at_a_time(start.shape[0], device)
     batches = (alphas[first : first + together] for first in range(0, len(alphas), together))
@@ -154,7 +166,7 @@ def _settled(
     while running:
         position = allocate(start, len(running), start.shape[0])
         torch.stack([positions[setting] for setting in running], out=position)
-        bars = torch.stack([unit_bars * alphas[setting] for setting in running], 1)
+        bars = torch.stack([unit_bars * alphas[setting] for setting in running])
         sweep = _Sweep(position, bars, cohorts, n_bins)
         run, changed = repeatable(sweep, start.device), running
         while changed == running:  # a setting that has settled then leaves the batch
