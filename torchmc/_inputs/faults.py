@@ -38,7 +38,8 @@ def _bounded(
     num_groups: int,
 ) -> tuple[list[tuple[int, float]], list[Tensor]]:
     """For each argument that can be wrong, its place in FAULTS and its bound; and its two ends."""
-    top_group, bounds, ends = num_groups - 1, [], []
+    top_group, bounds = num_groups - 1, []
+    ends: list[Tensor] = []
     if groups is not None and groups.dtype != torch.bool and groups.ndim == 2 and groups.numel():
         groups, top_group = in_blocks(_off_zero_and_one, groups, width=groups.shape[1]), 0
     arguments = (0, probs, 1), (2, target, 1), (4, groups, top_group), (6, weight, MAX_WEIGHT)
