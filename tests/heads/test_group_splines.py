@@ -26,7 +26,7 @@ def test_derivatives_by_cell_equal_autograd_on_the_dense_model(overlapping):
     code = torch.randint(4, (200,))
     if overlapping:
         member = torch.stack([code & 1, code >> 1, code * 0 + 1], 1).double()
-        cell, blocks = find_cells(code + 4 * interval, 2, 3)
+        cell, blocks = find_cells(code, interval, 2, 3)
         rows, mass = Placed(cell, reach, offset, target, weight), weight @ member
         likelihood = Together(rows, blocks, basis, mass)
         member[:, :2] -= mass[:2] / mass[2]
@@ -129,6 +129,14 @@ def test_more_groups_than_are_fitted_at_once():
     truth = (logits + torch.arange(30_000) % 3 - 1).sigmoid()
     head = GroupSplines().fit(logits, draw(truth), groups)
     assert excess_loss(head(logits, groups), truth) < excess_loss(logits.sigmoid(), truth) / 10
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("count", [59, 64])
+def test_the_most_groups_that_are_fitted_jointly(count):
+    logits, _, groups = calibrated(5000, count, shares=(0.3, 0.1))
+    truth = (logits + groups[:, -1].float() - groups[:, 0].float()).sigmoid()
+    assert excess_loss(GroupSplines().fit(logits, truth, groups)(logits, groups), truth) < 0.0005
 
 
 @pytest.mark.usefixtures("device")

@@ -184,8 +184,10 @@ def few_cell_kernel(
     value += batch // inner * value_outer + batch % inner * value_inner
     slot = tl.arange(0, CELLS)
     total = tl.zeros([ROWS, CELLS], tl.float64)
-    for turn in range(rounds):
-        row = (part * rounds + turn) * ROWS + tl.arange(0, ROWS)
+    turn = part * rounds
+    while turn < (part + 1) * rounds:
+        row = turn * ROWS + tl.arange(0, ROWS)
+        turn += 1
         here = tl.load(cell + row * cell_row, row < rows, -1)
         amount = tl.load(value + row * value_row, row < rows, 0)
         total += tl.where(here[:, None] == slot[None, :], amount[:, None], 0)

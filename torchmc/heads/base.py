@@ -104,6 +104,8 @@ class Head(nn.Module):
         logits, device = self._read_logits(logits), logits.device
         if not (has_float64(device) or self.smooth):
             return self.forward(logits.to(working_device(device)), groups).to(device)
+        if is_traced() and self.columns.device != device:  # the copy becomes part of the program
+            return torch.func.functional_call(self, self._tables_on(device), (logits, groups))
         groups = groups if self.uses_groups else None
         num_groups = self.num_groups
         groups = shaped_groups(groups, logits.shape[0], num_groups, device)
@@ -192,20 +194,21 @@ class Head(nn.Module):
         """This head or, if its tables are elsewhere, a shallow copy with them on ``device``."""
         if self.columns.device == device:
             return self
-        dtype = self.columns.dtype if has_float64(device) else torch.float32
-        if is_traced():
-            return self._with_tables(_converted(self._buffers, device, dtype))
         tables = list(self._buffers.values())
         sources, twin = _copies.setdefault(self, {}).get(device, ([], self))
         if list(map(id, sources)) != list(map(id, tables)):
             with torch.inference_mode(False):
-                twin = self._with_tables(_converted(self._buffers, device, dtype))
+                twin = self._with_tables(self._tables_on(device))
             _copies[self][device] = tables, twin
         return twin
 
+    def _tables_on(self, device: torch.device) -> Tables:
+        dtype = self.columns.dtype if has_float64(device) else torch.float32
+        return _converted(self._buffers, device, dtype)
+
     def _with_tables(self, tables: Tables) -> Self:
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _buffers=tables)
+        vars(twin).update(vars(self), _buffers=tables)
         return twin
 
     def _batch_key(self) -> tuple[object, ...]:

@@ -122,8 +122,8 @@ class _Fit:
         """Fit ``groups`` jointly and perhaps again, with the pairs of them that are still off."""
         place = torch.arange(len(groups) + 1, device=groups.device)
         bits = groups.new_zeros(self.rows.groups.num_groups).scatter_(0, groups, 1 << place[:-1])
-        key = self.rows.groups.sum_over_groups(bits).add_(self.interval, alpha=1 << len(groups))
-        cell, blocks = find_cells(key, len(groups), self.intervals)
+        pattern = self.rows.groups.sum_over_groups(bits)
+        cell, blocks = find_cells(pattern, self.interval, len(groups), self.intervals)
         placed, terms = self._placed(cell), groups[:, None].expand(-1, 2)
         moments = _moments(placed, self.logits, blocks.member[:, 0].numel())
         start = self.knots.new_zeros(len(place), self.intervals + 1)

@@ -18,7 +18,8 @@ from torchmc._ops.policy import HOST, at_a_time, in_blocks, moved, row_blocks
 from torchmc._solvers.logistic import log_loss
 from torchmc._solvers.newton import Quadratic
 
-MOST_JOINT = 59  # groups: their bits and the four of an interval are one int64
+MOST_JOINT = 64  # groups, whose bits are one int64
+_BITS_BESIDE_INTERVAL = 59
 _LONGEST_BLOCK = 1024
 
 
@@ -121,23 +122,30 @@ class Blocks(NamedTuple):
         return sums.unflatten(1, (self.member.shape[0], -1)).transpose(0, 1)
 
 
-def find_cells(key: Tensor, num_groups: int, intervals: int) -> tuple[Tensor, Blocks]:
-    """Each row's cell, and the cells. A key is the interval, above a bit for each group.
+def find_cells(
+    pattern: Tensor, interval: Tensor, num_groups: int, intervals: int
+) -> tuple[Tensor, Blocks]:
+    """Each row's cell, and the cells. A row's ``pattern`` has a bit for each group.
 
     Each interval's cells are padded to whole blocks, so one batched product serves them all. The
     blocks have a last term that holds everyone.
     """
+    patterns, span = None, 1 << num_groups
+    if num_groups > _BITS_BESIDE_INTERVAL:  # number the patterns, to leave room in the key
+        patterns, pattern = pattern.unique(return_inverse=True)
+        span = patterns.shape[0]
+    key = in_blocks(lambda low, high: low.add(high, alpha=span), pattern, interval)
     keys, cell = key.unique(return_inverse=True)
-    interval = keys >> num_groups
+    interval, pattern = keys // span, keys % span if patterns is None else patterns[keys % span]
     starts = torch.searchsorted(interval, torch.arange(intervals + 1, device=key.device)).to(HOST)
     length = min(max(16, keys.shape[0] // (4 * intervals) // 16 * 16), _LONGEST_BLOCK)
     blocks = (starts.diff() + length - 1) // length
     padding = (blocks.cumsum(0) - blocks) * length - starts[:-1]
     padding, of_block = moved(key.device, padding, torch.repeat_interleave(blocks))
     slot = torch.arange(keys.shape[0], device=key.device) + padding[interval]
-    laid_out = keys.new_zeros(of_block.shape[0] * length).scatter_(0, slot, keys | 1 << num_groups)
+    laid_out = keys.new_zeros(of_block.shape[0] * length).scatter_(0, slot, pattern)
     member = in_blocks(
-        lambda some: bits_of(some, num_groups + 1).mT.contiguous(),
+        lambda some: pad(bits_of(some, num_groups).mT, (0, 0, 0, 1), value=True).contiguous(),
         laid_out.view(-1, length),
         width=length * num_groups,
     )
