@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy
 from tqdm import tqdm
 
 import torchmc
 from benchmarks import peers, problems
 from benchmarks.problems import MODELS, TUNING_TABLES, UNSEEN_TABLES, Problem, Split
+from torchmc._errors.loss import mean_log_loss
 from torchmc._errors.tally import worst
 from torchmc.functional import smooth_ece
 
@@ -55,7 +55,9 @@ def predictions(problem: Problem) -> dict[str, Tensor]:
     heads = {"Isotonic": torchmc.IsotonicRegression().fit(*calibration[:3])}
     for kind in (torchmc.HKRR, torchmc.HJZ):
         grid = [head for head in torchmc.paper_grid(include_all=True) if isinstance(head, kind)]
-        heads[kind.__name__] = torchmc.sweep(grid, calibration[:3], validation[:3]).best
+        heads[kind.__name__] = torchmc.sweep(grid, calibration[:3], validation[:3]).best_by(
+            "max_smece"
+        )
     ours = torchmc.GroupSplines().fit(*calibration[:3])
     return {
         "Raw": test.logits.sigmoid(),
@@ -72,7 +74,7 @@ def noise_free(problem: Problem) -> Tensor:
 
 
 def log_loss(probs: Tensor, target: Tensor) -> float:
-    return binary_cross_entropy(probs.double().clamp(1e-7, 1 - 1e-7), target.double()).item()
+    return mean_log_loss(probs, target).item()
 
 
 def scores(methods: dict[str, Tensor], test: Split, **labels: object) -> list[dict[str, object]]:

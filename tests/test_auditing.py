@@ -143,6 +143,18 @@ def test_soft_labels_get_a_verdict_but_no_p_value():
 
 
 @each_device
+def test_ids_work_with_names():
+    logits, target, _ = calibrated()
+    ids, names = torch.arange(2000) % 3, list("abcd")
+    expected = audit(logits.sigmoid(), target, ids[:, None] == torch.arange(4), group_names=names)
+    for given in (ids, ids.tolist()):
+        found = audit(logits.sigmoid(), target, given, group_names=names)
+        assert found.to_dict() == expected.to_dict()
+    with pytest.raises(ValueError, match="ids from 0"):
+        audit(logits.sigmoid(), target, ids, group_names=names[:2])
+
+
+@each_device
 def test_hard_scores_one_row_and_no_groups():
     logits, target, groups = calibrated()
     assert audit((logits > 0).float(), target, groups).verdict == "recalibrate"

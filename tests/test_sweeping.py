@@ -21,6 +21,14 @@ def test_a_subclass_is_scored_as_it_predicts():
     assert result.scores["ece"].item() == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_constant_that_wins_on_smece_is_not_chosen():
+    logits = torch.randn(4000, generator=torch.manual_seed(0)) * 2
+    rows = logits, logits.sigmoid(), None
+    result = mc.sweep([mc.HistogramBinning(1), mc.TemperatureScaling(1.1)], rows, rows)
+    assert result.best_by("max_smece") is result.heads[0]
+    assert result.best is result.best_by("accuracy") is result.heads[1]
+
+
 def test_the_grid_is_the_papers():
     grid = mc.paper_grid()
     kinds = Counter(type(head).__name__ for head in grid)
@@ -49,7 +57,8 @@ def test_a_batch_equals_single_fits_and_the_best_is_chosen_on_validation():
             },
             abs=1e-5,
         )
-    assert repr(result.best) == frame["head"][frame["max_smece"].idxmin()]
+    assert repr(result.best) == frame["head"][frame["log_loss"].idxmin()]
+    assert repr(result.best_by("max_smece")) == frame["head"][frame["max_smece"].idxmin()]
 
 
 @pytest.mark.usefixtures("device")

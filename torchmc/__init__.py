@@ -65,10 +65,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("export", "functional", "plots", "tables"):
+        return import_module(f"torchmc.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'torchmc' has no attribute {name!r}")
-    if name == "functional":
-        return import_module("torchmc.functional")
     home = next((home for home, names in _HOMES.items() if name in names), "heads")
     globals()[name] = getattr(import_module(f"torchmc.{home}"), name)
     return globals()[name]

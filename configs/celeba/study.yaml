@@ -6,6 +6,7 @@ out: studies/celeba
 fractions: [0, 0.2, 0.4]
 seeds: [15, 25, 35]
 platt_on_probabilities: true
+select_by: max_smece
 base_models:
   resnet50:
     kind: network

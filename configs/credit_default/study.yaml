@@ -3,6 +3,7 @@ data:
   class_path: lightning_modules.data.CreditDefault
 out: studies/credit_default
 platt_on_probabilities: true
+select_by: max_smece
 base_models:
   mlp:
     kind: network

@@ -3,6 +3,7 @@ data:
   class_path: lightning_modules.data.HMDA
 out: studies/hmda
 platt_on_probabilities: true
+select_by: max_smece
 base_models:
   mlp:
     kind: network

@@ -21,8 +21,13 @@ class TextDataModule(GroupedDataModule):
         """The common words of the training rows."""
         return build_vocabulary(self.inputs(self.splits.train))
 
+    @cached_property
+    def _texts(self) -> np.ndarray:
+        # Taking rows from an Arrow column of many chunks costs as much as the whole column.
+        return self.frame[self.text].to_numpy(dtype=object)
+
     def inputs(self, rows: np.ndarray) -> list[str]:
-        return self.frame[self.text].iloc[rows].tolist()
+        return self._texts[rows].tolist()
 
     def describe_inputs(self) -> bytes:
         return hash_rows(self.frame[[self.text]])

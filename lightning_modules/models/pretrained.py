@@ -11,6 +11,7 @@ def _classifier(auto_class: Any, pretrained: str, num_classes: int) -> Any:
     model = auto_class.from_pretrained(
         pretrained, num_labels=num_classes, ignore_mismatched_sizes=True
     )
+    model.float()  # weights load in their stored dtype, and Adam cannot train 16-bit ones
     # transformers hands models over in eval mode, and Lightning trains in the mode it finds.
     return model.train()
 

@@ -50,9 +50,9 @@ def plot_tradeoff(runs: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     return _with_legend(figure)
 
 
-def plot_fractions(runs: pd.DataFrame) -> Figure:
+def plot_fractions(runs: pd.DataFrame, rule: str) -> Figure:
     """Worst-group smECE and accuracy against the calibration fraction, at each best setting."""
-    models = best(average(runs), ["model", "method", "fraction"]).groupby("model", sort=False)
+    models = best(average(runs), ["model", "method", "fraction"], rule).groupby("model", sort=False)
     figure = Figure(figsize=(max(2.6 * len(models), 6), 5.6), layout="constrained")
     grid = figure.subplots(2, len(models), sharex=True, squeeze=False)
     for (errors, accuracies), (model, averages) in zip(grid.T, models, strict=True):

@@ -18,7 +18,7 @@ from lightning_modules.study.base_models import check_settings, predict_held_out
 from lightning_modules.study.cells import BaseModel, Cell
 from lightning_modules.study.jobs import Job, Runner
 from lightning_modules.study.store import FORMAT_VERSION, Record, Store, check_version
-from lightning_modules.study.summary import summarize
+from lightning_modules.study.summary import RULES, summarize
 from torchmc.atomic import replacing
 from torchmc.tables import write_results
 
@@ -48,6 +48,8 @@ class Study:
         platt_on_probabilities: Give Platt scaling probabilities, as the paper does, not logits.
         jobs: How many cells to run at once; -1 is one for each core.
         backend: A joblib back end, such as a cluster's.
+        select_by: The validation score that chooses each method's setting and fraction. The paper
+            uses `max_smece`, which can prefer a constant prediction.
     """
 
     def __init__(
@@ -62,7 +64,10 @@ class Study:
         platt_on_probabilities: bool = False,
         jobs: int = 1,
         backend: str | None = None,
+        select_by: str = "log_loss",
     ) -> None:
+        if select_by not in RULES:
+            raise ValueError(f"select_by must be one of {RULES}, not {select_by!r}.")
         names = list(base_models) if models is None else models
         if unknown := [name for name in names if name not in base_models]:
             raise ValueError(f"There is no model {unknown[0]!r}; choose from {list(base_models)}.")
@@ -71,6 +76,7 @@ class Study:
         if not all(0 <= fraction <= 1 for fraction in fractions):
             raise ValueError(f"fractions must be in [0, 1], not {list(fractions)}.")
         self.data, self.out, self.search = data, Path(out), search
+        self.select_by = select_by
         self.models = {n: replace(base_models[n], kind=base_models[n].kind or n) for n in names}
         self.fractions, self.seeds = sorted(set(map(float, fractions))), sorted(set(seeds))
         self.candidates = scoring.candidates(platt_on_probabilities)
@@ -88,7 +94,7 @@ class Study:
         }
         trained = dict(zip(cells, self._train("base models", list(cells.values())), strict=True))
         runs, scored = self._post_process(cells, trained)
-        summary = summarize(runs)
+        summary = summarize(runs, self.select_by)
         summary["noise_floor"], floors = self._noise_floors(summary, cells, trained)
         stages = {
             "base_models": list(trained.values()),
@@ -208,6 +214,7 @@ class Study:
             "models": {name: vars(model) for name, model in self.models.items()},
             "fractions": self.fractions,
             "seeds": self.seeds,
+            "select_by": self.select_by,
             "seconds": {stage: sum(r.seconds for r in once[stage]) for stage in once},
             "cpu_seconds": {stage: sum(r.cpu_seconds for r in once[stage]) for stage in once},
         }
@@ -221,6 +228,6 @@ class Study:
             for name, table in tables.items():
                 write_results(table, draft(name))
             figures.plot_tradeoff(runs, summary).savefig(draft("tradeoff.png"), dpi=110)
-            figures.plot_fractions(runs).savefig(draft("fractions.png"), dpi=110)
+            figures.plot_fractions(runs, self.select_by).savefig(draft("fractions.png"), dpi=110)
         if "search.csv" not in tables:  # it would describe settings that these results do not use
             (self.out / "search.csv").unlink(missing_ok=True)

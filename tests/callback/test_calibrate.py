@@ -187,7 +187,7 @@ class Linear(Model):
 def test_logits_are_those_of_the_step_and_the_rest_is_full_precision(options, dtype):
     callback, model = CalibrationCallback(group_names=NAMES, predict=True), Linear()
     trainer = trainer_for(callback, **options())
-    trainer.fit(model, loader(COLUMNS), loader(COLUMNS))
+    trainer.fit(model, loader(rows()), loader(COLUMNS))
     during_fit = float(trainer.callback_metrics["val/smece/max"])
     head = callback.calibrate(trainer, model, loader(COLUMNS))
     (result,) = trainer.test(model, loader(COLUMNS), verbose=False)
@@ -207,7 +207,7 @@ def test_a_compiled_model_shares_its_head_with_the_plain_one():
     model = torch.compile(Model(), backend="eager")
     callback = CalibrationCallback(PlattScaling(), group_names=NAMES, predict=True)
     trainer, batches = trainer_for(callback), loader(COLUMNS, 300)
-    trainer.fit(model, batches, batches)
+    trainer.fit(model, loader(rows()), batches)
     head = callback.calibrate(trainer, model, batches)
     plain = Model().eval()
     plain.scale.data = model.scale.data

@@ -7,20 +7,21 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import Callback, ModelCheckpoint, WeightAveraging
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 import torchmc
 from tests.callback.toys import NAMES, Model, floats, loader, rows, trainer_for
 from torchmc import CalibrationCallback, PlattScaling
 
 X, Y, GROUPS = COLUMNS = rows()
-BATCHES = loader(COLUMNS)
+BATCHES, TRAINING = loader(COLUMNS), loader(rows(seed=3))
 
 
 def fitted(head=None, *others, **options):
     callback, model = CalibrationCallback(head, group_names=NAMES), Model()
     trainer = trainer_for(callback, *others, **options)
-    trainer.fit(model, BATCHES, loader(rows(seed=1)))
+    trainer.fit(model, TRAINING, loader(rows(seed=1)))
     return callback, trainer, model
 
 
@@ -58,7 +59,7 @@ def test_resuming_trains_on_and_leaves_the_old_head_out_of_new_checkpoints():
     trainer.save_checkpoint("calibrated.ckpt")
     callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
     trainer = trainer_for(callback, ModelCheckpoint("saved"), max_epochs=2)
-    trainer.fit(model, BATCHES, BATCHES, ckpt_path="calibrated.ckpt")
+    trainer.fit(model, TRAINING, BATCHES, ckpt_path="calibrated.ckpt")
     assert trainer.global_step == 10
     during_fit = floats(trainer.callback_metrics)
     assert trainer.validate(model, BATCHES, verbose=False)[0] == pytest.approx(during_fit)
@@ -113,6 +114,107 @@ def test_a_copy_has_the_head_and_a_life_of_its_own(duplicate):
     assert not torch.equal(other.calibrate(trainer_for(other), model, loader(rows(99)))(X), before)
     assert torch.equal(callback.head(X), before)
     assert other._results._folder != callback._results._folder
+
+
+@pytest.mark.parametrize("ckpt_path", [None, "best"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_under_weight_averaging_the_head_is_for_the_weights_that_are_left(ckpt_path, order):
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
+    callbacks = [callback, WeightAveraging(), ModelCheckpoint("saved")][::order]
+    trainer = trainer_for(*callbacks, max_epochs=4)
+    trainer.fit(model, TRAINING, BATCHES)
+    head = callback.calibrate(trainer, model, BATCHES, ckpt_path)
+    assert torch.equal(head(X), PlattScaling().fit(model.scale.detach() * X, Y)(X))
+    assert set(trainer.callbacks) == set(callbacks)
+    assert "test/calibrated/ece/max" in trainer.test(model, BATCHES, ckpt_path, verbose=False)[0]
+
+
+def test_any_other_swap_of_the_weights_is_refused():
+    class Swapping(Callback):
+        def on_validation_epoch_start(self, trainer, module):
+            module.scale.data.neg_()
+
+        on_validation_epoch_end = on_validation_epoch_start
+
+    callback, trainer, model = fitted(PlattScaling(), Swapping())
+    with pytest.raises(RuntimeError, match="scored with other weights"):
+        callback.calibrate(trainer, model, BATCHES)
+
+
+def test_a_changed_model_is_not_served_unless_that_is_meant():
+    callback, trainer, model = fitted(PlattScaling())
+    head = callback.calibrate(trainer, model, BATCHES)
+    expected = torchmc.Calibrated(model, head)(X)
+    for changed in (Model(), copy.deepcopy(model).double()):
+        with pytest.raises(RuntimeError, match=r"other weights.*check_weights=False"):
+            torchmc.Calibrated(changed, head)
+    torch.testing.assert_close(torchmc.Calibrated(changed, head, check_weights=False)(X), expected)
+
+
+WHOLE = TensorDataset(*COLUMNS)
+
+
+def sampled(first, stop):
+    return DataLoader(WHOLE, 64, sampler=SubsetRandomSampler(range(first, stop)))
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda first, stop: loader([column[first:stop] for column in COLUMNS]),
+        lambda first, stop: DataLoader(Subset(WHOLE, range(first, stop)), 64, shuffle=True),
+        lambda first, stop: DataLoader(
+            Subset(ConcatDataset([[0], WHOLE]), range(first + 1, stop + 1)), 64
+        ),
+        sampled,
+    ],
+)
+def test_rows_that_the_model_was_trained_on_are_refused(split):
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
+    trainer = trainer_for(callback)
+    trainer.fit(model, training := split(0, 300))
+    for holdout, shared in ((training, 300), (split(280, 600), 20), (BATCHES, 300)):
+        with pytest.raises(ValueError, match=f"^{shared} of these examples were in the loader"):
+            callback.calibrate(trainer, model, holdout)
+    assert callback.calibrate(trainer, model, split(300, 600)).is_fitted
+
+
+def test_a_head_is_restored_by_a_callback_with_other_arguments():
+    callback, trainer, model = fitted()
+    head = callback.calibrate(trainer, model, BATCHES)
+    trainer.save_checkpoint("calibrated.ckpt")
+    for fresh in (
+        CalibrationCallback(torchmc.GroupSplines(), group_names=NAMES),
+        CalibrationCallback(group_names=NAMES, name="again"),
+    ):
+        trainer_for(fresh).test(Model(), BATCHES, "calibrated.ckpt", verbose=False)
+        assert torch.equal(fresh.head(X, GROUPS), head(X, GROUPS))
+        assert "calibrated" in fresh.audits
+
+
+def test_of_several_heads_none_is_guessed():
+    other = CalibrationCallback(PlattScaling(), group_names=NAMES)
+    callback, trainer, model = fitted(None, other)
+    for each in (callback, other):
+        each.calibrate(trainer, model, BATCHES)
+    trainer.save_checkpoint("both.ckpt")
+    fresh = CalibrationCallback(torchmc.BetaCalibration(), group_names=NAMES)
+    with pytest.raises(ValueError, match="several heads"):
+        trainer_for(fresh).test(Model(), BATCHES, "both.ckpt")
+
+
+def test_a_users_head_goes_through_a_checkpoint():
+    class Mine(PlattScaling):
+        def __init__(self, required):
+            super().__init__()
+
+    callback, trainer, model = fitted(Mine(1))
+    head = callback.calibrate(trainer, model, BATCHES)
+    trainer.save_checkpoint("calibrated.ckpt")
+    fresh = CalibrationCallback(Mine(1), group_names=NAMES)
+    trainer_for(fresh).test(Model(), BATCHES, "calibrated.ckpt", verbose=False)
+    assert type(fresh.head) is Mine
+    assert torch.equal(fresh.head(X), head(X))
 
 
 def test_a_version_1_checkpoint_still_opens():

@@ -41,6 +41,16 @@ def test_from_a_spreadsheet_to_onnx_runtime(scores, run):
         np.testing.assert_allclose(probs, out.calibrated, atol=1e-5)
 
 
+def test_hard_mistakes_cost_what_they_do_in_a_sweep(scores, run):
+    scores.assign(score=scores.score.round()).to_csv("scores.csv", index=False)
+    report = json.loads(run(f"{FIT} --json"))
+    held = scores.iloc[split_rows(len(scores), 0.25, 0)[1]]
+    rows = torch.tensor(held.score.round().to_numpy()).logit(), held.label.to_numpy(), None
+    swept = torchmc.sweep([torchmc.TemperatureScaling(1.0)], rows, rows).scores["log_loss"].item()
+    assert report["before"]["log_loss"] == pytest.approx(swept)
+    assert swept == pytest.approx(-np.log(1e-7) * (held.score.round() != held.label).mean(), 1e-5)
+
+
 def test_held_out_rows_judge_the_saved_head_and_do_not_shape_it(scores, run):
     report = json.loads(run(f"{FIT} --groups job age --json"))
     run("apply head scores.csv -o out.csv")

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import torchmc as mc
-from tests.examples import HEADS, miscalibrated
+from tests.examples import HEADS, miscalibrated, rows_for
 from torchmc.heads import pack
 
 # Written by format version 1. Never regenerate them: every release must open these very bytes.
@@ -89,6 +89,37 @@ def test_a_kill_while_saving_leaves_the_earlier_file_whole(saved):
 def test_groups_that_do_not_fit_the_head_are_refused(saved):
     with pytest.raises(ValueError, match="defines 1 groups, but the head was fitted on 4"):
         mc.load(saved).save(saved, groups=mc.Groups(conditions={"old": {"age": {">": 60}}}))
+
+
+@pytest.mark.parametrize("name", ["Mine", "PlattScaling"])
+@pytest.mark.parametrize("wrap", [lambda head: head, mc.TopLabel])
+def test_a_users_head_loads_as_its_own_class_or_not_at_all(name, wrap, tmp_path):
+    def fixed(self):
+        mc.PlattScaling.__init__(self, on_probabilities=True)
+
+    head = wrap(type(name, (mc.PlattScaling,), {"__init__": fixed})())
+    logits, target, _ = rows_for(head)
+    head.fit(logits, target).save(path := tmp_path / "head.safetensors")
+    assert [*map(type, mc.load(path).modules())] == [*map(type, head.modules())]
+    assert torch.equal(mc.load(path)(logits), head(logits))
+    path.write_bytes(path.read_bytes().replace(__name__.encode(), b"x" * len(__name__)))
+    with pytest.raises(ValueError, match="import it first"):
+        mc.load(path)
+
+
+def test_a_head_that_its_settings_cannot_build_is_not_saved(tmp_path):
+    class Opaque(mc.PlattScaling):
+        def __init__(self, secret):
+            super().__init__()
+
+    with pytest.raises(ValueError, match="could not be built again"):
+        Opaque(1).fit(*miscalibrated()).save(tmp_path / "head")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_public_modules_need_no_import_of_their_own():
+    program = "import torchmc as m; m.plots.plot_reliability, m.export.to_onnx, m.tables.read_table"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_serving_imports_no_training_or_plotting_library():

@@ -94,3 +94,15 @@ def test_a_missing_extra_is_named(monkeypatch, backbone, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ModuleNotFoundError, match=f"'{extra}' extra"):
         Classifier(backbone, pretrained="weights")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_checkpoint_is_trained_in_float32(dtype, tmp_path):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    from lightning_modules.models.pretrained import ImageTransformer
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+    ViTForImageClassification(ViTConfig(**sizes)).to(dtype).save_pretrained(tmp_path)
+    model = ImageTransformer(str(tmp_path), 2)
+    assert {weights.dtype for weights in model.parameters()} == {torch.float32}

@@ -21,7 +21,7 @@ from lightning_modules.study import BaseModel, Study, figures, main, scoring
 from lightning_modules.study.base_models import ESTIMATORS, predict_held_out
 from lightning_modules.study.command import build_study
 from lightning_modules.study.store import Store
-from lightning_modules.study.summary import METRICS, summarize
+from lightning_modules.study.summary import METRICS, VALIDATION, summarize
 
 ROOT = Path(__file__).parents[2]
 STUDIES = sorted(ROOT.glob("configs/**/study.yaml"))
@@ -83,8 +83,9 @@ def test_the_command_writes_every_run_a_summary_and_figures(small_data, capsys):
     assert row["max_smece"].item() == pytest.approx(expected.item(), abs=1e-4)
 
 
-def test_settings_are_chosen_on_the_validation_mean_and_never_on_test_rows():
-    columns = ["method", "head", "fraction", "val_max_smece", "max_smece"]
+@pytest.mark.parametrize("rule", ["log_loss", "max_smece"])
+def test_settings_are_chosen_on_the_validation_mean_and_never_on_test_rows(rule):
+    columns = ["method", "head", "fraction", f"val_{rule}", "max_smece"]
     rows = [
         *[("ERM", "raw", 0.0, 0.5, 0.5), ("ERM", "raw", 0.4, 0.1, 0.1)] * 2,
         *[("HKRR", "lucky once", 0.4, error, 0.0) for error in (0.0, 0.5)],
@@ -92,15 +93,24 @@ def test_settings_are_chosen_on_the_validation_mean_and_never_on_test_rows():
         *[("HKRR", "steady", 0.4, 0.2, error) for error in (0.3, 0.5)],
     ]
     runs = pd.DataFrame(rows, columns=columns).assign(model="m")
-    summary = summarize(runs.reindex(columns=list(dict.fromkeys([*runs, *METRICS]))))
+    summary = summarize(
+        runs.reindex(columns=list(dict.fromkeys([*runs, *METRICS, *VALIDATION]))), rule
+    )
     assert summary[["head", "fraction"]].to_numpy().tolist() == [["raw", 0], ["steady", 0.4]]
     assert summary.loc[1, ["max_smece", "max_smece_sd"]].tolist() == pytest.approx([0.4, 0.1])
 
 
+def test_only_the_papers_configs_choose_by_worst_group_smece():
+    for config in ROOT.glob("configs/*/study.yaml"):
+        rule = yaml.safe_load(config.read_text()).get("select_by")
+        assert rule == (None if config.parent.name == "own" else "max_smece")
+    assert study().select_by == "log_loss"
+
+
 def test_a_noise_floor_of_zero_does_not_stretch_the_axis():
     run = {"model": "svm", "method": "ERM", "head": "raw", "fraction": 0.0, "val_max_smece": 0.2}
-    runs = pd.DataFrame([run | dict.fromkeys(METRICS, 0.2)])
-    figure = figures.plot_tradeoff(runs, summarize(runs).assign(noise_floor=1e-17))
+    runs = pd.DataFrame([run | dict.fromkeys([*METRICS, *VALIDATION], 0.2)])
+    figure = figures.plot_tradeoff(runs, summarize(runs, "max_smece").assign(noise_floor=1e-17))
     assert figure.axes[0].get_xlim()[0] > 0.01
 
 

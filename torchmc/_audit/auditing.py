@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.reliability import Reliability, reliability_curves
 from torchmc._errors.smooth import MESH, smooth_error
 from torchmc._errors.tally import residuals_by_cell
-from torchmc._inputs.arguments import ArrayLike, check_count, name_groups
+from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, check_count, name_groups
 from torchmc._inputs.rows import Rows, counted_rows, scored_rows
 from torchmc._ops.policy import in_blocks
 
@@ -141,6 +142,13 @@ def _culprits(
     return sorted(culprits, key=lambda culprit: -culprit.smece)
 
 
+def _count(groups: ArrayLike, names: Sequence[str] | None) -> int | None:
+    """How many groups ``(N,)`` ids stand for."""
+    if groups is None or names is None or np.ndim(groups) != 1:
+        return None
+    return check_count("len(group_names)", len(names), MAX_GROUPS)
+
+
 def audit(
     probs: ArrayLike,
     target: ArrayLike,
@@ -163,7 +171,7 @@ def audit(
     Args:
         probs: ``(N,)`` probabilities of label 1, on rows that the model was not fitted to.
         target: ``(N,)`` labels, 0/1 or soft.
-        groups: ``(N, G)`` membership.
+        groups: ``(N, G)`` membership or, with ``group_names``, ``(N,)`` ids.
         group_names: G names.
         weight: ``(N,)`` non-negative row weights. A row is still one observation.
         alpha: The chance that a calibrated model gets any verdict but ``"leave"``.
@@ -182,7 +190,7 @@ def audit(
         raise ValueError("alpha must lie in (0, 1) and tolerance in [0, 1)")
     if (check_count("simulations", simulations, MAX_SIMULATIONS) + 1) * alpha < 1:
         raise ValueError(f"alpha={alpha} needs simulations={math.ceil(1 / alpha)} or more")
-    rows = counted_rows(scored_rows(probs, target, groups, weight))
+    rows = counted_rows(scored_rows(probs, target, groups, weight, _count(groups, group_names)))
     if groups is not None:
         rows = rows._replace(groups=rows.groups.with_everyone())
     names = name_groups(group_names, rows.groups.num_groups - 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._inputs.arguments import ArrayLike, as_column, shaped_groups
+from torchmc._inputs.arguments import ArrayLike, as_column, as_matrix, shaped_groups
 from torchmc._inputs.faults import check_values
 from torchmc._ops.membership import Membership, packed
 from torchmc._ops.policy import in_blocks, working_device
@@ -80,10 +80,20 @@ def _aligned(
     )
 
 
-def scored_rows(probs: ArrayLike, target: ArrayLike, groups: ArrayLike, weight: ArrayLike) -> Given:
-    """Checked arguments whose score is a probability; weights are scaled to a maximum of 1."""
-    given = given_rows(probs, target, groups, weight)
-    check_values(*given)
+def scored_rows(
+    probs: ArrayLike,
+    target: ArrayLike,
+    groups: ArrayLike,
+    weight: ArrayLike,
+    ids: int | None = None,
+) -> Given:
+    """Checked arguments whose score is a probability; weights are scaled to a maximum of 1.
+
+    With a number of ``ids``, groups may be ``(N,)`` ids, and become membership.
+    """
+    given = given_rows(probs, target, groups, weight, ids)
+    check_values(*given, num_groups=ids or 0)
+    given = given._replace(groups=as_matrix(given.groups, ids)) if ids else given
     if given.weight is None or given.weight.numel() == 0:
         return given
     weight = given.weight.double()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchmc._errors.binned import binned_error, bins
+from torchmc._errors.loss import mean_log_loss
 from torchmc._errors.smooth import MESH, NODES, smooth_error
 from torchmc._errors.tally import residuals_by_cell, worst
 from torchmc._inputs.arguments import ArrayLike, as_binary_logits, as_tensor
@@ -80,14 +81,14 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     positive, negative = mass * rows.target, mass * (1 - rows.target)
 
     def summary(probs: Tensor) -> tuple[Tensor, ...]:
-        scored, safe = rows._replace(score=probs), probs.clamp(1e-7, 1 - 1e-7)
+        scored = rows._replace(score=probs)
         # The predicted class of many never changes, whatever its confidence.
         says_yes = torch.gt(probs, -1 if multiclass else 0.5, out=torch.empty_like(probs))
         return (
             binned_error(residuals_by_cell(scored, bins())),
             smooth_error(residuals_by_cell(scored, MESH).float(), tolerance=1e-3).double(),
             says_yes @ (positive - negative) + negative.sum(),
-            -(safe.log() @ positive + (1 - safe).log() @ negative),
+            mean_log_loss(probs, rows.target, rows.weight),
         )
 
     size = probs.shape[1] + NODES * rows.groups.num_groups
@@ -113,10 +114,19 @@ class Sweep:
 
     @property
     def best(self) -> Head:
-        """The head with the lowest worst-group validation smECE."""
-        errors = self.scores["max_smece"]
+        """The head with the lowest validation log loss."""
+        return self.best_by("log_loss")
+
+    def best_by(self, score: str) -> Head:
+        """The best head by any of the ``scores``. The paper uses ``"max_smece"``.
+
+        A calibration error alone can prefer a head that gives everyone the same probability.
+        """
+        if score not in self.scores:
+            raise ValueError(f"score must be one of {list(self.scores)}, not {score!r}")
+        errors = -self.scores[score] if score == "accuracy" else self.scores[score]
         if errors.isnan().all():
-            raise ValueError("no group has any validation rows, so no head can be chosen")
+            raise ValueError(f"there are no validation rows for {score}, so no head can be chosen")
         return self.heads[int(errors.argmin())]
 
     def score(self, split: Split) -> dict[str, Tensor]:

@@ -7,12 +7,12 @@ from inspect import signature
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchmc import heads
 from torchmc._audit.auditing import audit
 from torchmc._audit.wording import comparison
+from torchmc._errors.loss import mean_log_loss
 from torchmc.command.grouping import assign, declare, fit_groups
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_labelled
@@ -55,7 +55,7 @@ def run(options: Namespace) -> int:
                 seed=options.seed,
                 top_label=scores.multiclass,
             )
-            stages[stage] = result, _log_loss(probs, outcomes, weight)
+            stages[stage] = result, mean_log_loss(probs, outcomes, weight).item()
     with writing(options.output):
         head.save(options.output, groups=groups)
 
@@ -103,9 +103,3 @@ def _build_head(method: str, assignments: list[str], classes: int) -> heads.Head
 
 def _rows(values: Tensor | None, positions: np.ndarray) -> Tensor | None:
     return None if values is None else values[positions]
-
-
-def _log_loss(probs: Tensor, outcomes: Tensor, weight: Tensor | None) -> float:
-    safe = probs.double().clamp(1e-15, 1 - 1e-15)
-    losses = torch.nn.functional.binary_cross_entropy(safe, outcomes.double(), reduction="none")
-    return float(np.average(losses.numpy(), weights=None if weight is None else weight.numpy()))

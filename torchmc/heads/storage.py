@@ -1,7 +1,10 @@
 """Head files: safetensors tables, with a JSON description that is data and never code."""
 
+import copy
+import inspect
 import json
 import os
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,29 +21,52 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
+def _name(kind: type[Head]) -> str:
+    """A user's class has its module in front, so that it is never taken for one of torchmc's."""
+    built_in = vars(import_module("torchmc.heads")).get(kind.__name__) is kind
+    return kind.__name__ if built_in else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _defined(kind: type[Head]) -> Iterator[type[Head]]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _defined(subclass)
+
+
 def _head_class(name: str) -> type[Head]:
-    found = vars(import_module("torchmc.heads")).get(name)
-    if not (isinstance(found, type) and issubclass(found, Head)):
-        raise ValueError(f"{name!r} is not one of torchmc's heads")
-    return found
+    """Only a class that this program has already defined: a file never causes an import."""
+    if found := [kind for kind in _defined(Head) if _name(kind) == name]:
+        return found[-1]  # the newest, where a notebook has run its cell again
+    raise ValueError(f"{name!r} is not one of torchmc's heads; if it is yours, import it first")
 
 
 def _describe(head: Head) -> dict[str, Any]:
-    name = type(head).__name__
-    _head_class(name)  # refuse to write what could not be read back
     settings = {
         key: _describe(value) if isinstance(value, Head) else value
         for key, value in head.settings.items()
     }
-    return {"class": name, "settings": settings}
+    return {"class": _name(type(head)), "settings": settings}
 
 
 def _build(description: dict[str, Any]) -> Head:
+    kind = _head_class(description["class"])
     settings = {
-        key: _build(value) if isinstance(value, dict) else value
+        key: _build(value) if isinstance(value, dict) and "class" in value else value
         for key, value in description["settings"].items()
     }
-    return _head_class(description["class"])(**settings)
+    takes = inspect.signature(kind).parameters
+    if not any(each.kind == each.VAR_KEYWORD for each in takes.values()):
+        # A subclass may fix some of its parent's settings.
+        settings = {key: settings[key] for key in settings if key in takes}
+    head = kind(**settings)
+    built = json.loads(json.dumps(_describe(head)))["settings"]
+    if any(
+        built.get(key) != value
+        for key, value in description["settings"].items()
+        if key not in settings
+    ):
+        raise ValueError(f"{description['class']} no longer has the settings that were saved")
+    return head
 
 
 def pack(head: Head) -> dict[str, Any]:
@@ -55,17 +81,23 @@ def pack(head: Head) -> dict[str, Any]:
     return {"description": json.dumps(description), "tables": tables}
 
 
-def unpack(packed: dict[str, Any]) -> Head:
-    """The head that :func:`pack` was given, on the CPU."""
+def metadata_of(packed: dict[str, Any]) -> dict[str, str]:
+    return json.loads(packed["description"])["metadata"]
+
+
+def unpack(packed: dict[str, Any], like: Sequence[Head] = ()) -> Head:
+    """The head that :func:`pack` was given. One ``like`` it is copied, so need not be built."""
     description = json.loads(packed["description"])
     if description["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"it has format version {description['format_version']}, and this torchmc reads up to "
             f"{FORMAT_VERSION}; upgrade torchmc"
         )
-    head = _build(description["head"])
+    same = [head for head in like if _describe(head) == description["head"]]
+    head = copy.deepcopy(same[0]) if same else _build(description["head"])
     head.load_state_dict(packed["tables"])
     head.metadata = description["metadata"]
+    head.groups = None
     if description["groups"] is not None:
         from torchmc.groups import Groups
 
@@ -82,6 +114,13 @@ def save(head: Head, path: str | os.PathLike[str], groups: "Groups | None") -> N
             f"groups defines {len(groups.names)} groups, but the head was fitted on "
             f"{head.num_groups}"
         )
+    try:  # refuse to write what could not be read back
+        _build(json.loads(json.dumps(_describe(head))))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{head!r} could not be built again from its settings ({error}); pass each of its "
+            "arguments, as plain values, on to Head.__init__"
+        ) from error
     head.groups = groups
     packed = pack(head)
     content = safetensors.torch.save(packed["tables"], {"torchmc": packed["description"]})

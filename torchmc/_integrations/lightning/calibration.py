@@ -8,7 +8,7 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from torchmc._integrations.lightning import provenance, ranks
+from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.collecting import Collector
 from torchmc._integrations.lightning.fitting import Fit, fit
 from torchmc._integrations.lightning.holdout import Holdout, is_datamodule
@@ -17,8 +17,10 @@ from torchmc._integrations.lightning.reading import Extract
 from torchmc._integrations.lightning.reporting import stage_of
 from torchmc._integrations.lightning.shadow import Shadow
 from torchmc._integrations.lightning.table import join
+from torchmc._integrations.lightning.training_rows import note_training
 from torchmc._integrations.lightning.watching import Watcher
-from torchmc.heads import Head, pack, unpack
+from torchmc.heads import Head, pack, provenance, unpack
+from torchmc.heads.storage import metadata_of
 
 STATE_VERSION = 1
 
@@ -143,9 +145,15 @@ class CalibrationCallback(Watcher):
             super().on_validation_epoch_start(trainer, pl_module)
             return
         self._holdout.check_complete(trainer)
-        if trainer.is_global_zero and not self._holdout.selecting:
-            self._holdout.weights = provenance.fingerprint(pl_module)
+        self._holdout.check_unseen(trainer, pl_module)
         self._start(trainer, trainer.val_dataloaders, Collector)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *batch: Any, **named: Any
+    ) -> None:
+        holdout = self._holdout
+        if holdout and trainer.is_global_zero and not (holdout.selecting or holdout.weights):
+            holdout.weights = provenance.fingerprint(pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo(trainer)
@@ -165,13 +173,19 @@ class CalibrationCallback(Watcher):
             raise ValueError("The calibration loader gave no rows.")
         else:
             gathered = [(collector, collector.gather()) for collector in collectors.values()]
-            self._adopt(trainer, ranks.on_rank_zero(partial(self._fit, gathered)))
+            self._adopt(trainer, ranks.on_rank_zero(partial(self._fit, pl_module, gathered)))
 
-    def _fit(self, gathered: list[tuple[Collector, Any]]) -> Fit:
+    def _fit(self, model: LightningModule, gathered: list[tuple[Collector, Any]]) -> Fit:
+        assert self._holdout is not None
+        weights = provenance.fingerprint(model)
+        if self._holdout.weights not in ("", weights):
+            raise RuntimeError(
+                "The rows were scored with other weights than the model has now, so the head would "
+                "not suit it. Take out the callback or hook that changes them during validation."
+            )
         rows = join([each.merge(shards) for each, shards in gathered], len(self.group_names))
         fitted = fit(self._heads, rows, self._results.get("validation"))
-        assert self._holdout is not None
-        provenance.stamp(fitted.head, self._holdout.weights, self.group_names)
+        provenance.stamp(fitted.head, weights, self.group_names)
         return fitted
 
     def _adopt(self, trainer: Trainer, fitted: Fit) -> None:
@@ -213,6 +227,7 @@ class CalibrationCallback(Watcher):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._trained_since = True
+        note_training(pl_module, trainer.train_dataloader)
 
     @property
     def state_key(self) -> str:
@@ -230,8 +245,31 @@ class CalibrationCallback(Watcher):
                 f"The checkpoint's CalibrationCallback state has format version {version}, and "
                 f"this torchmc reads version {STATE_VERSION}. Upgrade torchmc."
             )
-        self._results.set("head", unpack(state_dict["head"]).cpu())
+        self._results.set("head", unpack(state_dict["head"], like=self._heads).cpu())
         self._trained_since = False
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Take up a head for these groups that a callback with other arguments saved."""
+        states = checkpoint.get("callbacks", {})
+        claimed = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
+        if self.state_key in states or any(head.is_fitted for head in self._heads):
+            return
+        found = {
+            key: state
+            for key, state in states.items()
+            if str(key).startswith("CalibrationCallback[") and key not in claimed
+            if "head" in state
+            and provenance.group_names_in(metadata_of(state["head"])) in (None, self.group_names)
+        }
+        if len(found) > 1:
+            raise ValueError(
+                f"The checkpoint holds several heads for these groups, under {list(found)}. Build "
+                "the callback with the name, or else the head, of the one that saved yours."
+            )
+        for state in found.values():
+            self.load_state_dict(state)
 
 
 def _candidates(head: Head | Sequence[Head] | None) -> list[Head]:

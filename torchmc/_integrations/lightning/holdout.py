@@ -13,6 +13,7 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.epoch import flattened
 from torchmc._integrations.lightning.shadow import Shadow
+from torchmc._integrations.lightning.training_rows import count_trained_on
 
 
 def is_datamodule(source: Any) -> bool:
@@ -24,7 +25,8 @@ class Holdout:
     """One pass, over the calibration rows or over the validation rows that select a head."""
 
     selecting: bool
-    weights: str = ""  # fingerprint of the model that scored the rows
+    weights: str = ""  # fingerprint of the model that scored the first batch
+    callbacks: list[Any] | None = None
     loggers: list[Any] | None = None
 
     def run(
@@ -38,13 +40,24 @@ class Holdout:
                     cleanup.callback(_CalibrationLoader(source).shadow.remove)
             trainer.validate(model, loader, ckpt_path, verbose=False, datamodule=datamodule)
 
-    def mute(self, trainer: Trainer) -> None:
-        """Send what the module and other callbacks log about these rows nowhere."""
+    def mute(self, trainer: Any) -> None:
+        """Send what is logged about these rows nowhere, and let nothing swap the weights."""
+        self.callbacks = trainer.callbacks
+        trainer.callbacks = [other for other in self.callbacks or () if not _swaps_weights(other)]
         self.loggers, trainer.loggers = trainer.loggers, [DummyLogger()]
 
-    def unmute(self, trainer: Trainer) -> None:
+    def unmute(self, trainer: Any) -> None:
         if self.loggers is not None:
+            trainer.callbacks, self.callbacks = self.callbacks, None
             trainer.loggers, self.loggers = self.loggers, None
+
+    def check_unseen(self, trainer: Trainer, model: LightningModule) -> None:
+        """Refuse, on every rank, rows that the model was trained on."""
+        if shared := max(ranks.share(count_trained_on(model, trainer.val_dataloaders))):
+            raise ValueError(
+                f"{shared:,} of these examples were in the loader given to fit(). A model is surer "
+                "of its training rows than of new ones, so calibrate() needs held-out rows."
+            )
 
     def check_complete(self, trainer: Trainer) -> None:
         """Refuse, on every rank, to let ``limit_val_batches`` leave calibration rows out."""
@@ -60,6 +73,11 @@ class Holdout:
                 f"limit_val_batches={trainer.limit_val_batches} would leave calibration rows out. "
                 "Set trainer.limit_val_batches = 1.0 before calibrate()."
             )
+
+
+def _swaps_weights(callback: Callback) -> bool:
+    # By name, since each Lightning namespace has a class of its own.
+    return any(base.__name__ == "WeightAveraging" for base in type(callback).__mro__)
 
 
 class _CalibrationLoader:

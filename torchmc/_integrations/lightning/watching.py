@@ -10,7 +10,7 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from torchmc._audit.auditing import Audit
 from torchmc._inputs.arguments import MAX_GROUPS
-from torchmc._integrations.lightning import provenance, ranks
+from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.base import Callback
 from torchmc._integrations.lightning.collecting import Collector, MetricCollector
 from torchmc._integrations.lightning.epoch import Epoch
@@ -20,7 +20,7 @@ from torchmc._integrations.lightning.holdout import Holdout
 from torchmc._integrations.lightning.reading import Extract, Reader
 from torchmc._integrations.lightning.reporting import Reporter, errors_of, stage_of
 from torchmc._ops.policy import working_device
-from torchmc.heads import Head
+from torchmc.heads import Head, provenance
 
 
 class Watcher(Callback):

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from torchmc.heads import Head
+from torchmc.heads.base import Head
 
 
 def fingerprint(module: nn.Module) -> str:
@@ -29,16 +29,23 @@ def stamp(head: Head, weights: str, group_names: Sequence[str]) -> None:
     head.metadata = {**head.metadata, "weights_sha256": weights, "group_names": names}
 
 
+def group_names_in(metadata: dict[str, str]) -> list[str] | None:
+    return json.loads(metadata.get("group_names", "null"))
+
+
 def check(head: Head, module: nn.Module, group_names: Sequence[str]) -> None:
     """Refuse a head whose stamp names other weights or groups."""
-    fitted_names = json.loads(head.metadata.get("group_names", "null"))
-    if fitted_names not in (None, list(group_names)):
+    if (fitted_names := group_names_in(head.metadata)) not in (None, list(group_names)):
         raise ValueError(
             f"The head was fitted on the groups {fitted_names}, not on {list(group_names)}."
         )
-    fitted_weights = head.metadata.get("weights_sha256")
-    if fitted_weights is not None and fitted_weights != fingerprint(module):
+    if has_other_weights(head, module):
         raise RuntimeError(
             "The head was fitted on other weights than the model has now. Use the ckpt_path and "
             "precision that calibrate() had, or call calibrate() again."
         )
+
+
+def has_other_weights(head: Head, module: nn.Module) -> bool:
+    fitted_weights = head.metadata.get("weights_sha256")
+    return fitted_weights is not None and fitted_weights != fingerprint(module)
