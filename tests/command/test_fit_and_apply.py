@@ -147,3 +147,9 @@ def test_a_mistake_is_explained_and_writes_nothing(scores, run, line, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in run(line, status=2)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_numbers_that_parquet_holds_as_text_are_still_amounts(scores, run):
+    scores.astype({"age": str}).to_parquet("scores.parquet")
+    report = json.loads(run(f"{FIT.replace('.csv', '.parquet')} --groups age --json"))
+    assert len(report["before"]["groups"]) == 4

@@ -268,3 +268,42 @@ def test_the_papers_credit_default_groups(real_data):
         "women from graduate school": {"SEX": 2, "EDUCATION": 1},
     }
     assert Groups(conditions=conditions)(frame).sum(0).tolist() == [3281, 225, 6231]
+
+
+@pytest.mark.parametrize("mark", [".", "\\N", "?", "-"])
+def test_a_missing_mark_leaves_an_amount_an_amount(mark):
+    ages = [str(age) for age in range(18, 90)] * 2
+    clean, marked = (Groups(["age"]).fit({"age": [*ages, gap]}) for gap in (None, mark))
+    assert marked == clean
+    assert clean({"age": [mark]})[0].tolist() == [name == "age is missing" for name in clean.names]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([f"${thousands},000" for thousands in range(20, 60)], "amounts"),
+        ([*map(str, range(18, 90)), "90+"], "amounts"),
+        ([f"2024-03-{day:02}" for day in range(1, 31)], "dates"),
+        ([f"{day}/3/2024" for day in range(1, 31)], "dates"),
+        (list(pd.date_range("2024-01-01", periods=40, freq="7h")), "dates"),
+    ],
+)
+def test_amounts_and_dates_become_levels_only_when_asked(values, kind):
+    table = pd.DataFrame({"x": values * 2})
+    with pytest.raises(ValueError, match=f"seems to hold {kind}"):
+        Groups(["x"]).fit(table)
+    assert len(Groups(levels=["x"]).fit(table)) == len(values)
+
+
+@pytest.mark.parametrize("spell", [int, str])
+def test_a_category_of_numbers_is_levels(spell):
+    codes = [spell(code) for code in range(10_001, 10_101)] * 3
+    for column in (pd.Series(codes, dtype="category"), pa.array(codes).dictionary_encode()):
+        assert len(Groups(["zip"]).fit({"zip": column})) == 100
+
+
+def test_levels_that_differ_only_in_case_are_two_only_when_asked():
+    table = {"sex": ["Male", "male", "Female"]}
+    with pytest.raises(ValueError, match="both 'Male' and 'male'"):
+        Groups(["sex"]).fit(table)
+    assert len(Groups(levels=["sex"]).fit(table)) == 3

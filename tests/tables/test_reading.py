@@ -111,3 +111,21 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
 def test_a_bad_file_is_named_with_its_fault(read, name, content, message):
     with pytest.raises(TableError, match=f"{name}.*{message}"):
         read(content, "a", "b", name=name)
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";", "|"])
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(read, delimiter):
+    notes = ["plain", '"opens', "plain", 'closes 5"', "plain"]
+    lines = [f"{note}{delimiter}0.{row}5" for row, note in enumerate(notes)]
+    with pytest.raises(TableError, match="row 3: a quote opens here and closes 2 lines on"):
+        read("\n".join([f"note{delimiter}p", *lines]), "p")
+
+
+def test_prose_over_several_lines_is_one_value_even_with_a_comma_in_each(read):
+    assert read('p,note\n0.5,"Dear Ann\nwell, thanks"\n0.25,ok\n', "p") == {"p": [0.5, 0.25]}
+
+
+def test_a_stray_byte_in_utf8_does_not_garble_the_other_letters(read):
+    with pytest.raises(TableError, match="row 3: this file is UTF-8, but a byte here is not"):
+        read("city,p\nZürich,0.5\n".encode() + b"Gen\xe8ve,0.5\n")
+    assert read("city,p\nZürich,1\nGenève,0\n".encode("cp1252"))["city"] == ["Zürich", "Genève"]

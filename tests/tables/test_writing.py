@@ -116,3 +116,16 @@ def test_names_stay_text_in_results(tmp_path):
         expected = {"group": guarded, "gap": [-0.5] * 5}
         assert read_table(tmp_path / f"t.{suffix}").to_dict("list") == expected
     assert {c.data_type for c in openpyxl.load_workbook(tmp_path / "t.xlsx").active["A"]} == {"s"}
+
+
+def test_a_last_column_of_formulas_without_a_header_is_kept(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["p"], [0.5, "=A2*2"], [0.25, "=A3*2"]):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    copy = openpyxl.load_workbook(extend(tmp_path / "t.xlsx", ["p"], [0.75, 0.125]))
+    assert list(copy.active.values) == [
+        ("p", None, "new"),
+        (0.5, "=A2*2", 0.75),
+        (0.25, "=A3*2", 0.125),
+    ]

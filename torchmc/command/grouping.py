@@ -104,8 +104,12 @@ def _column(table: Table, name: str, numeric: bool | None = None) -> pd.Series:
     if pa.types.is_decimal(cells.type):
         return cells.cast(pa.float64()).to_pandas()
     if pa.types.is_dictionary(cells.type):  # Parquet's text, which is not a number in disguise
-        many = len(cells.chunk(0).dictionary) > _MANY_VALUES
-        return (cells.cast(cells.type.value_type) if many else cells).to_pandas()
+        # All text is read as a dictionary, so one of numbers was not meant as a category.
+        values = pa.chunked_array([cells.chunk(0).dictionary])
+        plain_text = len(values) > _MANY_VALUES or (
+            (distinct := as_text(values)) is not None and holds_numbers(distinct)
+        )
+        return (cells.cast(cells.type.value_type) if plain_text else cells).to_pandas()
     text = as_text(cells)
     if text is not None and (holds_numbers(text) if numeric is None else numeric):
         cells, is_number = plain(table, name, text)

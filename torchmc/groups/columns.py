@@ -12,7 +12,9 @@ import torch
 Level = str | int | float | None
 
 # Levels like any other, except in a column of amounts, where they say that one is missing.
-NO_NUMBER = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
+# Stored groups list the first of these for "is missing".
+FIRST_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
+NO_NUMBER = (*FIRST_MARKS, ".", "..", "\\N", "?", "-", "--", "na", "NAN", "none", "missing")
 
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(?P<fraction>\.[0-9]+)?")
 _TRUTH = {"true": True, "false": False}
@@ -73,6 +75,8 @@ class Column:
         if getattr(cells, "ndim", 1) != 1 or isinstance(cells, str):
             raise TypeError
         dtype = getattr(cells, "dtype", None)
+        kind = str(getattr(cells, "type", dtype))
+        self.is_category = kind.startswith(("category", "dictionary"))  # pandas' and Arrow's
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             self.data = np.asarray(cells)
         elif hasattr(cells, "factorize"):  # pandas, which needs no Python object for each row

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchmc.groups.columns import Column, as_level
+from torchmc.groups.columns import FIRST_MARKS, NO_NUMBER, Column, as_level
 
 Clause = dict[str, dict[str, Any]]  # {column: {operator: operand}}, all of which must hold
 Condition = list[Clause]  # any of which must hold
@@ -116,6 +116,8 @@ def _prepare(column: Column, test: str, operand: Any) -> Callable[[np.ndarray], 
         passes = [isinstance(value, str) and operand in value for value in column.values]
     else:
         wanted = set(operand)
+        if wanted >= {None, *FIRST_MARKS}:  # a missing amount, however it is marked
+            wanted.update(NO_NUMBER)
         passes = [(level in wanted) == (test == "in") for level in column.levels]
     return np.asarray(passes, dtype=bool).take
 

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchmc._inputs.arguments import MAX_GROUPS
-from torchmc.groups.columns import NO_NUMBER, Column, Level, as_level
+from torchmc.groups.columns import FIRST_MARKS, Column, Level, as_level
 from torchmc.groups.conditions import Clause
 
 MOST_NUMERIC_LEVELS = 20  # a number with more values than this is an amount, not a code
 _IDENTIFIER_ROWS = 200  # from this many rows on, a column with no repeats is an identifier
+_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?")
+_AMOUNT = re.compile(r"[-+(]?[$€£¥₹]? ?[-+]?(?!0\d)\d[\d,.' ]*(%|[$€£¥₹]|[kKM])?\)?")
+_SAMPLED_VALUES = 2000
 
 
 class Partition(NamedTuple):
@@ -26,7 +29,9 @@ class Partition(NamedTuple):
 
 def automatically(column: Column, min_rows: int) -> Partition:
     """Split a category into levels, and an amount into quartiles."""
-    if column.is_numeric():
+    if not column.is_numeric():
+        _refuse_amounts(column)
+    elif not column.is_category:
         numbers = column.as_numbers()
         distinct = np.unique(numbers[~np.isnan(numbers)])
         if len(distinct) > MOST_NUMERIC_LEVELS:
@@ -35,7 +40,9 @@ def automatically(column: Column, min_rows: int) -> Partition:
             if crowded and (distinct == np.floor(distinct)).all():
                 _refuse_identifier(column, len(distinct))
             return by_quantiles(column, 4)
-    return by_levels(column, min_rows)
+    partition = by_levels(column, min_rows)
+    _refuse_other_cases(column)
+    return partition
 
 
 def by_levels(column: Column, min_rows: int) -> Partition:
@@ -68,7 +75,7 @@ def by_ranges(column: Column, edges: Sequence[float]) -> Partition:
         (f"{name}<{edges[0]}", {"<": edges[0]}),
         *((f"{low}<={name}<{high}", {">=": low, "<": high}) for low, high in pairwise(edges)),
         (f"{name}>={edges[-1]}", {">=": edges[-1]}),
-        (f"{name} is missing", {"in": [None, *NO_NUMBER]}),
+        (f"{name} is missing", {"in": [None, *FIRST_MARKS]}),
     ]
     codes = np.zeros(len(numbers), dtype=np.int16)
     for edge in edges:
@@ -114,6 +121,33 @@ def _short_edge(ordered: np.ndarray, start: int, slack: int) -> Any:
     """The edge with the fewest digits that moves at most ``slack`` rows to the other side."""
     edges = (float(f"{ordered[start]:.{digits}g}") for digits in range(2, 18))
     return as_level(next(e for e in edges if abs(np.searchsorted(ordered, e) - start) <= slack))
+
+
+def _refuse_amounts(column: Column) -> None:
+    """Many dates, or amounts that are not plain numbers, must not each become a group unasked."""
+    texts = [str(as_level(value)) for value in column.values[:_SAMPLED_VALUES]]
+    if len(texts) <= MOST_NUMERIC_LEVELS or any(re.fullmatch(r"0\d+", text) for text in texts):
+        return  # leading zeros show codes
+    for kind, pattern in (("dates", _DATE), ("amounts", _AMOUNT)):
+        if sum(bool(pattern.fullmatch(text)) for text in texts) >= 0.9 * len(texts):
+            odd = next((t for t in texts if not re.fullmatch(r"-?[\d.]+|None", t)), texts[0])
+            raise ValueError(
+                f"column {column.name!r} seems to hold {kind}, but {odd!r} is not a plain number. "
+                "Write them as numbers to cut them into ranges, or ask for its levels."
+            )
+
+
+def _refuse_other_cases(column: Column) -> None:
+    spellings: dict[str, str] = {}
+    for level in () if column.values is None else column.levels:
+        if (
+            isinstance(level, str)
+            and (first := spellings.setdefault(level.casefold(), level)) != level
+        ):
+            raise ValueError(
+                f"column {column.name!r} has both {first!r} and {level!r}. Spell them alike if "
+                "they are one group, or ask for its levels if they are two."
+            )
 
 
 def _refuse_many(column: Column, levels: int, most: int) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -47,7 +48,7 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
         for name, position in positions.items() if batch else ():
             chunks[name].append(pa.array(columns[position], pa.string()))
     if reader.line_num > seen:
-        _refuse_open_quote(path, file, delimiter)
+        _refuse_open_quote(path, file, delimiter, width)
     rows = np.concatenate(numbers)
     cells = {name: pa.chunked_array(parts, pa.string()) for name, parts in chunks.items()}
 
@@ -89,14 +90,34 @@ def _refuse_ragged(
             raise TableError(path, problem, row=number)
 
 
-def _refuse_open_quote(path: Path, file: TextFile, delimiter: str) -> None:
+def _refuse_open_quote(path: Path, file: TextFile, delimiter: str, width: int) -> None:
     """A quoted value may span lines, but a stray quote would swallow the rows after it."""
-    number = 0
+    number, lines, consumed = 0, file.lines(), 0
+    reader = _reader(file.lines(), delimiter, strict=True)
     try:
-        for _ in _reader(file.lines(), delimiter, strict=True):
+        for _ in reader:
             number += 1
+            spanned, consumed = list(islice(lines, reader.line_num - consumed)), reader.line_num
+            if len(spanned) > 1 and _are_rows(spanned, delimiter, width):
+                problem = (
+                    f"a quote opens here and closes {len(spanned) - 1} lines on, but those look "
+                    'like rows; put quotes around such values, and write a quote in them as ""'
+                )
+                raise TableError(path, problem, row=number)
     except csv.Error as error:
         raise TableError(path, f"a quote is not closed ({error})", row=number + 1) from None
+
+
+def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether each line would be a whole row if quotes meant nothing."""
+    rows = [line.rstrip("\r\n").split(delimiter) for line in lines if line.strip()]
+    if width < 2 or any(len(row) != width for row in rows):
+        return False
+    # Prose has as many commas in each line by chance, but not a column of numbers between them.
+    return delimiter == "\t" or any(
+        all(re.fullmatch(r"[-+\d.,%eE ]*\d[ %]*", cell) for cell in column)
+        for column in zip(*rows, strict=True)
+    )
 
 
 def _extended(

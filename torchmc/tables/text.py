@@ -3,6 +3,7 @@
 import codecs
 import io
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -30,6 +31,8 @@ class TextFile:
         if garbled or self.encoding not in _ENCODINGS:
             raise TableError(path, "this is not text in UTF-8, Windows-1252 or marked UTF-16")
         self._body = decoded.detector.markup
+        if self.encoding == "windows-1252":
+            _refuse_broken_utf8(path, self._body)
         self._mark = stored[: len(stored) - len(self._body)]
 
     def lines(self) -> io.TextIOWrapper:
@@ -42,3 +45,14 @@ class TextFile:
             stream.write(self._mark)
             with io.TextIOWrapper(stream, self.encoding, newline="") as text:
                 text.writelines(lines)
+
+
+def _refuse_broken_utf8(path: Path, body: bytes) -> None:
+    """One stray byte in UTF-8 would turn every other accented letter into two wrong ones."""
+    text = body.decode("utf-8", "surrogateescape")
+    strays = list(re.finditer("[\udc80-\udcff]", text))
+    # Windows-1252 seldom makes valid UTF-8 by chance: it takes a pair such as Ã¼.
+    if strays and len(re.findall("[^\0-\x7f\udc80-\udcff]", text)) >= len(strays) / 10:
+        row = 1 + text.count("\n", 0, strays[0].start())
+        problem = "this file is UTF-8, but a byte here is not; mend it, or save the file again"
+        raise TableError(path, problem, row=row)

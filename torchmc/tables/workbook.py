@@ -1,7 +1,7 @@
 """Spreadsheets: xlsx is read and extended, xls is only read."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -81,6 +81,9 @@ def _write_with(path: Path, target: Path, sheet: str, column: int, added: dict[i
     with ZipFile(path) as source, ZipFile(target, "w") as copy:
         part = _part_of(source, sheet)
         root = _parse(source, part)
+        # A formula without a stored result reads as an empty cell, but its column is taken.
+        for row in root.iterfind("{*}sheetData/{*}row"):
+            column = max([column, *(at + 1 for at, cell in _placed(row) if len(cell))])
         number = 0
         for row in root.iterfind("{*}sheetData/{*}row"):
             number = int(row.get("r", number + 1))
@@ -105,12 +108,19 @@ def _part_of(source: ZipFile, sheet: str) -> str:
     return posixpath.normpath(posixpath.join("/xl", link)).lstrip("/")
 
 
+def _placed(row: Any) -> Iterator[tuple[int, Any]]:
+    """A row's cells, each with the number of its column."""
+    at = 0
+    for cell in row.findall("{*}c"):
+        at = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else at + 1
+        yield at, cell
+
+
 def _put(row: Any, number: int, column: int, value: str | float) -> None:
     """Put a cell in its place in the row, where there may be empty cells with a style."""
     space = row.tag.removesuffix("row")
-    place = at = 0
-    for other in row.findall("{*}c"):
-        at = coordinate_to_tuple(other.get("r"))[1] if other.get("r") else at + 1
+    place = 0
+    for at, other in _placed(row):
         place += at < column
         if at == column:
             row.remove(other)
