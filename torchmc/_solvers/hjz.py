@@ -225,7 +225,10 @@ def apply_hjz(logits: Tensor, groups: Tensor, fits: Sequence[Moves]) -> Tensor:
     on_probs, optimistic = bounds.shape[0] > 0, recall.shape[0] > 0
     state = (logits.sigmoid() if on_probs else finite(logits, _CERTAIN)).expand(len(fits), -1)
     last_direction = torch.zeros_like(state)
-    members = as_bytes(groups.T.contiguous()[group]).unbind()
+    chosen = as_bytes(groups.T.contiguous()[group])
+    # For many rows, converting a round at a time stays in cache; for few it only adds operations.
+    few = can_look(logits) and chosen.numel() <= at_a_time(4, logits.device)
+    members = (chosen.to(state.dtype) if few else chosen).unbind()
     lows, highs, sizes = span[..., :1].unbind(), span[..., 1:].unbind(), move[..., None].unbind()
     steps, directions = recall[..., :1].unbind(), recall[..., 1:].unbind()
     for t, size in enumerate(sizes):
