@@ -46,9 +46,10 @@ class _GroupError(Metric):
     ) -> tuple[Given, bool]:
         """The batch, and whether its values are checked. Where that would wait, compute() does."""
         given = given_rows(probs, target, groups, weight, self.num_groups)
-        if given.score.device != working_device(self.sums.device):
+        device = given.score.device
+        if device != self.sums.device and device != working_device(self.sums.device):
             raise RuntimeError(
-                f"the batch is on {given.score.device} and the metric is on {self.sums.device}; "
+                f"the batch is on {device} and the metric is on {self.sums.device}; "
                 "move the metric there with .to(device)"
             )
         if checked := can_look(given.score):

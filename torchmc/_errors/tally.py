@@ -73,7 +73,7 @@ def _add_by_torch(sums: Tensor, given: Given, cells: Cells) -> Tensor:
         return cell, *map(_digits, shares)
 
     if weight is None:
-        members.add_sums(sums[0], residuals).select(1, -1).add_(members.sizes(), alpha=int(_BASE))
+        members.add_sizes(members.add_sums(sums[0], residuals).select(1, -1), int(_BASE))
     else:
         mass = members.totals(lambda block: _digits(weight[block].double()))
         members.add_sums(sums, residuals).select(2, -1).add_(mass)

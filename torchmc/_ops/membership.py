@@ -68,6 +68,10 @@ class Summable(ABC):
             self._sizes = self._count()
         return self._sizes
 
+    def add_sizes(self, totals: Tensor, each: int) -> None:
+        """Add ``each`` for every member to ``(G,)`` integer totals."""
+        totals.add_(self.sizes(), alpha=each)
+
     def _count(self) -> Tensor:
         ones = torch.ones(1, dtype=torch.int64, device=self.device).expand(self.rows)
         return self.totals(ones.__getitem__)
@@ -95,10 +99,17 @@ class Matrix(Summable):
 class _Entries(Matrix):
     """A small batch on the CPU, where it is quickest to add each (row, group) straight in."""
 
+    def __init__(self, groups: Tensor) -> None:
+        super().__init__(groups)
+        self.row, self.group = groups.nonzero(as_tuple=True)
+
+    def add_sizes(self, totals: Tensor, each: int) -> None:
+        totals.scatter_(0, self.group, each, reduce="add")
+
     def add_sums(self, sums: Tensor, spread: Spread) -> Tensor:
         if sums.ndim > 2 or sums.shape[1] == 1:
             return super().add_sums(sums, spread)
-        (cell, *shares), (row, group) = spread(ALL_ROWS), self.groups.nonzero(as_tuple=True)
+        (cell, *shares), row, group = spread(ALL_ROWS), self.row, self.group
         flat, place = sums.view(-1), cell.index_select(0, row).add_(group, alpha=sums.shape[1])
         for step, share in enumerate(shares):
             (flat[step:] if step else flat).index_add_(0, place, share.index_select(0, row))
