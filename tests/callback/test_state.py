@@ -179,6 +179,33 @@ def test_rows_that_the_model_was_trained_on_are_refused(split):
     assert callback.calibrate(trainer, model, split(300, 600)).is_fitted
 
 
+class Keyed:
+    """A dataset with names for keys, which claims to have no end."""
+
+    def __len__(self):
+        return 10**12
+
+    def __getitem__(self, key):
+        return WHOLE[int(key) % 600]
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        DataLoader(Keyed(), 8),
+        DataLoader(Keyed(), 8, sampler=["1", "2"]),
+        DataLoader(Keyed(), batch_sampler=[[1, 2], [3]]),
+        DataLoader(Subset(Keyed(), ["1", "2"]), 8),
+        list(TRAINING),
+    ],
+)
+def test_loaders_whose_examples_cannot_be_listed_still_train(training):
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
+    trainer = trainer_for(callback, limit_train_batches=1)
+    trainer.fit(model, iter(training) if isinstance(training, list) else training)
+    assert callback.calibrate(trainer, model, BATCHES).is_fitted
+
+
 def test_a_head_is_restored_by_a_callback_with_other_arguments():
     callback, trainer, model = fitted()
     head = callback.calibrate(trainer, model, BATCHES)

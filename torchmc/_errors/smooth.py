@@ -41,10 +41,8 @@ def _fixed_point(residuals: Tensor, tolerance: float, widths: int) -> Tensor:
     low, slope = high + _LOG_NARROWEST, high - 1.3
     if widths == 1:  # start from the error of pure noise, or of the mean residual if that is more
         noise, bias = 2 * residuals.norm(dim=1, keepdim=True), spectrum[:, :, 0].abs()
-        guess, slope = (
-            noise.maximum(bias).log_().clamp_(low, high),
-            slope.masked_fill_(bias > noise, -1.1),
-        )
+        guess = noise.maximum(bias).log_().clamp_(low, high)
+        slope.masked_fill_(bias > noise, -1.1)
         answer, before = high + math.nan, None
     else:
         spread = torch.linspace(0, 1, widths, dtype=low.dtype, device=low.device)

@@ -1,19 +1,28 @@
 """Recognise, without reading them, a loader's examples as ones that the model was trained on."""
 
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     ConcatDataset,
+    DataLoader,
+    DistributedSampler,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
 )
 
 from torchmc._integrations.lightning.epoch import flattened
+
+_MOST_EXAMPLES = 50_000_000
 
 # What holds some examples, and their places in it.
 _Examples = tuple[object, np.ndarray]
@@ -52,23 +61,36 @@ def _weakly(home: object, loader: Any) -> Callable[[], object]:
 
 
 def _of_loader(loader: Any) -> Iterator[_Examples]:
-    dataset = getattr(loader, "dataset", None)
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        return  # a stream may give new examples on every pass
-    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+    # Of a stream, or of another kind of loader or sampler, nothing is sure.
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
     if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's
         sampler = getattr(sampler.dataset, "_sampler", None)
-    if isinstance(sampler, SubsetRandomSampler):
-        sampler = sampler.indices
-    if isinstance(sampler, Sequence | np.ndarray) and np.ndim(sampler) == 1:
-        yield from _of_dataset(dataset, np.asarray(sampler, dtype=np.int64))
-    elif type(sampler).__name__ in ("SequentialSampler", "RandomSampler", "DistributedSampler"):
-        yield from _of_dataset(dataset, np.arange(len(dataset)))  # type: ignore[arg-type]
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        sampler = range(len(sampler.data_source))
+    elif type(sampler) is DistributedSampler:
+        sampler = range(len(sampler.dataset))  # type: ignore[arg-type]
+    places = _as_places(sampler.indices if type(sampler) is SubsetRandomSampler else sampler)
+    if places is not None:
+        yield from _of_dataset(loader.dataset, places)
+
+
+def _as_places(indices: Any) -> np.ndarray | None:
+    """A list of whole numbers as an array. A dataset may also have other keys, or no end."""
+    indices = indices.numpy(force=True) if isinstance(indices, Tensor) else indices
+    if not isinstance(indices, Sequence | np.ndarray) or not 0 < len(indices) <= _MOST_EXAMPLES:
+        return None
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step)
+    return np.array(indices, np.int64) if isinstance(indices[0], Integral) else None
 
 
 def _of_dataset(dataset: Any, places: np.ndarray) -> Iterator[_Examples]:
     if isinstance(dataset, Subset):
-        yield from _of_dataset(dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[places])
+        if (indices := _as_places(dataset.indices)) is not None:
+            yield from _of_dataset(dataset.dataset, indices[places])
     elif isinstance(dataset, ConcatDataset):
         for part, stop in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
             start = stop - len(part)  # type: ignore[arg-type]
