@@ -159,12 +159,16 @@ class CalibrationCallback(Watcher):
         self._undo(trainer)
         if self._holdout is None:
             super().teardown(trainer, pl_module, stage)
-            return
+        else:
+            self._end_holdout(trainer, pl_module, self._holdout)
+        ranks.let_exchanges_end()
+
+    def _end_holdout(self, trainer: Trainer, pl_module: LightningModule, holdout: Holdout) -> None:
         # Not at the epoch's end, which an idle rank skips and which runs in inference mode.
         if self._epoch is None:
             self.on_validation_epoch_start(trainer, pl_module)
         collectors = self._finish()
-        if self._holdout.selecting:
+        if holdout.selecting:
             if 0 not in collectors:
                 raise ValueError("The validation loader gave no rows to select a head on.")
             if shards := collectors[0].gather():

@@ -1,6 +1,7 @@
 """Exchanges between the processes of a distributed run. Every rank must make the same calls."""
 
 import io
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,6 +41,16 @@ def gather(value: T) -> list[T]:
     received = [b""] * world_size() if dist.get_rank() == 0 else None
     dist.gather_object(dumps(value), received)
     return [loads(data) for data in received or []]
+
+
+def let_exchanges_end() -> None:
+    """Give gloo's threads a moment to drop their tensors, before a worker may exit.
+
+    Dropping one takes the GIL, and a thread that asks for it while Python is shutting down aborts
+    the process. A barrier would not do, since it is such an exchange itself.
+    """
+    if world_size() > 1 and dist.get_backend() == "gloo":
+        time.sleep(0.05)
 
 
 def raise_together(error: Exception | None) -> None:
