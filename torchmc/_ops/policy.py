@@ -119,9 +119,7 @@ def allocate(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Ten
 
 
 def sort_in_place(keys: Tensor) -> Tensor:
-    """Sorted ``(N,)`` keys. On the CPU torch also finds their order, at five times the cost."""
-    if not can_look(keys):
-        return keys.sort().values
+    """Sort ``(N,)`` keys on the CPU. Torch would also find their order, at five times the cost."""
     keys.numpy().sort()
     return keys
 

@@ -15,7 +15,6 @@ class Selection:
 
     def __init__(self, chosen: Tensor) -> None:
         self.chosen = chosen
-        self.setting = torch.arange(chosen.shape[0], device=chosen.device)[:, None]
 
     def of(self, table: Tensor) -> Tensor:
         return table

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmc._inputs.arguments import shaped_groups
 from torchmc._ops.policy import at_a_time, in_blocks
 from torchmc.heads.base import Head
+from torchmc.heads.storage import is_built_in
 
 
 def predict_together(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> Tensor:
@@ -16,7 +17,8 @@ def predict_together(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> T
     found: dict[int, Tensor] = {}
     batches: dict[object, list[int]] = {}
     for place, head in enumerate(heads):
-        if not _is_built_in(head):  # it may predict in any way
+        # A user's head may predict in any way.
+        if not all(is_built_in(type(part)) for part in head.modules()):
             found[place] = head.confidence(logits.double(), groups)
             continue
         if head.uses_groups:
@@ -31,10 +33,6 @@ def predict_together(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> T
             by_row = partial(_by_row, [heads[place]._on(read.device) for place in some])
             found.update(zip(some, in_blocks(by_row, read, groups, width=width).T, strict=True))
     return torch.stack([found[place] for place in range(len(heads))])
-
-
-def _is_built_in(head: Head) -> bool:
-    return all(type(part).__module__.startswith("torchmc.") for part in head.modules())
 
 
 def _by_row(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> Tensor:

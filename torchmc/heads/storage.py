@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
+def is_built_in(kind: type) -> bool:
+    return vars(import_module("torchmc.heads")).get(kind.__name__) is kind
+
+
 def _name(kind: type[Head]) -> str:
     """A user's class has its module in front, so that it is never taken for one of torchmc's."""
-    built_in = vars(import_module("torchmc.heads")).get(kind.__name__) is kind
-    return kind.__name__ if built_in else f"{kind.__module__}.{kind.__qualname__}"
+    return kind.__name__ if is_built_in(kind) else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _defined(kind: type[Head]) -> Iterator[type[Head]]:

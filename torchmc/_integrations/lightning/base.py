@@ -1,4 +1,4 @@
-"""A Callback that the Trainers of both Lightning packages accept."""
+"""What it takes to work with both Lightning packages."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -12,3 +12,8 @@ else:
 
     class Callback(pytorch_lightning.Callback, lightning.pytorch.Callback):
         """The two packages' classes are unrelated, and each Trainer looks for its own."""
+
+
+def is_lightnings(value: object, class_name: str) -> bool:
+    """``isinstance`` by name, since each Lightning package has a class of its own."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)

@@ -11,6 +11,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers.logger import DummyLogger
 
 from torchmc._integrations.lightning import ranks
+from torchmc._integrations.lightning.base import is_lightnings
 from torchmc._integrations.lightning.epoch import flattened
 from torchmc._integrations.lightning.shadow import Shadow
 from torchmc._integrations.lightning.training_rows import count_trained_on
@@ -43,7 +44,9 @@ class Holdout:
     def mute(self, trainer: Any) -> None:
         """Send what is logged about these rows nowhere, and let nothing swap the weights."""
         self.callbacks = trainer.callbacks
-        trainer.callbacks = [other for other in self.callbacks or () if not _swaps_weights(other)]
+        trainer.callbacks = [
+            other for other in self.callbacks or () if not is_lightnings(other, "WeightAveraging")
+        ]
         self.loggers, trainer.loggers = trainer.loggers, [DummyLogger()]
 
     def unmute(self, trainer: Any) -> None:
@@ -73,11 +76,6 @@ class Holdout:
                 f"limit_val_batches={trainer.limit_val_batches} would leave calibration rows out. "
                 "Set trainer.limit_val_batches = 1.0 before calibrate()."
             )
-
-
-def _swaps_weights(callback: Callback) -> bool:
-    # By name, since each Lightning namespace has a class of its own.
-    return any(base.__name__ == "WeightAveraging" for base in type(callback).__mro__)
 
 
 class _CalibrationLoader:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchmc._audit.auditing import Audit
 from torchmc._audit.findings import worst_groups
+from torchmc._integrations.lightning.base import is_lightnings
 
 MAX_DIAGRAMS = 20
 
@@ -100,10 +101,8 @@ def stage_of(stage: str, kind: str) -> str:
 
 
 def _tensorboards(trainer: Trainer) -> list[Any]:
-    # By name, since each Lightning namespace has a class of its own.
     return [
         logger.experiment  # type: ignore[attr-defined]
         for logger in trainer.loggers
-        if trainer.is_global_zero
-        and any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)
+        if trainer.is_global_zero and is_lightnings(logger, "TensorBoardLogger")
     ]
