@@ -50,6 +50,17 @@ def test_a_significant_error_under_the_tolerance_is_left():
     assert audit(probs, target, groups, simulations=200, tolerance=0.003).verdict == "recalibrate"
 
 
+def test_the_default_dtype_changes_no_simulation():
+    logits, target, groups = calibrated()
+    probs = logits.sigmoid()
+    expected = audit(probs, target, groups, simulations=100).to_dict()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert audit(probs, target, groups, simulations=100).to_dict() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_share_of_the_simulations_varies_as_with_independent_draws():
     shares = []
     for seed in range(1500):

@@ -92,7 +92,7 @@ class CalibratedLabels:
         root = (4 + skew.square()).sqrt()
         chance = 2 / (root * (root + skew.abs()))  # of the rarer outcome
         self.bar = (chance * _CHANCES).round_().int()[:, None]
-        self.chance = (self.bar / _CHANCES).float()
+        self.chance = self.bar.float() / _CHANCES
         self.jump = variance.sqrt() * root * torch.where(skew < 0, 1, -1)
 
         groups = rows.groups.take(chosen)
