@@ -7,7 +7,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from torchmc import functional
-    from torchmc._audit.auditing import Audit, audit
+    from torchmc._audit.auditing import audit
+    from torchmc._audit.results import Audit
     from torchmc._integrations.lightning import CalibrationCallback
     from torchmc._workflow.sweeping import Sweep, paper_grid, sweep
     from torchmc.groups import Groups
@@ -56,7 +57,8 @@ __all__ = [
 
 # Names load on first use, so `--help` needs no torch and serving needs no Lightning.
 _HOMES = {
-    "_audit.auditing": ("Audit", "audit"),
+    "_audit.auditing": ("audit",),
+    "_audit.results": ("Audit",),
     "_integrations.lightning": ("CalibrationCallback",),
     "groups": ("Groups",),
     "metrics": ("GroupECE", "GroupSmoothECE"),

@@ -10,16 +10,25 @@ from typing import TYPE_CHECKING, Any
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from torchmc._audit.findings import SPARSE, Finding, axis_labels, findings, worst_groups
+from torchmc._audit.findings import (
+    Finding,
+    axis_labels,
+    decimals_of,
+    findings,
+    marked_scores,
+    sparse_density,
+    worst_groups,
+)
 
 if TYPE_CHECKING:
-    from torchmc._audit.auditing import Audit
+    from torchmc._audit.results import Audit
     from torchmc.heads.group_splines import Adjustments
 
 INK, MUTED, BAND, FINE, OFF = "#1f2933", "#66737f", "#dde3e9", "#1f6fb2", "#d1401f"
@@ -59,11 +68,10 @@ def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
     >>> plot_reliability(audit, "high").axes[0].get_title("left")
     'high (350 rows)'
     """
-    import relplot  # takes seconds, as it brings seaborn and scikit-learn
-
-    if isinstance(group, str) and group not in audit.names:
+    names = audit.names + audit.class_names
+    if isinstance(group, str) and group not in names:
         raise ValueError(f"The audit has no group {group!r}.")
-    index = -1 if group is None else audit.names.index(group) if isinstance(group, str) else group
+    index = -1 if group is None else names.index(group) if isinstance(group, str) else group
     finding, curves = findings(audit)[index], audit.reliability
     if math.isnan(finding.smece):
         raise ValueError(f"The group {finding.name!r} has no rows to draw.")
@@ -72,28 +80,24 @@ def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
         _array(values[index])
         for values in (curves.rate, curves.density, curves.lower, curves.upper)
     )
-    known = np.isfinite(rate)
-    diagram = {
-        "mesh": mesh,
-        "mu": np.where(known, rate, mesh),
-        "density": np.where(known, density, 0).clip(0, 4),  # a spike would blot out the curve
-        "ce": finding.smece,
-        "bags": [],
-    }
     figure = Figure(figsize=(4.2, 4.4))
     axes = figure.add_subplot()
-    axes.fill_between(mesh, lower, upper, where=density > SPARSE, color=BAND, linewidth=1.5)
-    relplot.plot_rel_diagram(
-        diagram,
-        figure,
-        axes,
-        use_default_style=False,  # it would reset the user's rcParams for good
-        plot_density_ticks=False,
-        plot_labels=False,
-        color=OFF if finding.flagged else FINE,
-    )
-    if not math.isnan(finding.noise_floor):
-        axes.text(0.05, 0.84, f"noise floor: {finding.noise_floor:.3f}", color=MUTED, zorder=1000)
+    colour, decimals = OFF if finding.flagged else FINE, decimals_of(audit)
+    is_drawn = density > sparse_density(audit)
+    if curves.in_log_odds:
+        _in_log_odds(axes.xaxis, mesh)
+        _in_log_odds(axes.yaxis, mesh)
+        rate, lower, upper = (values.clip(mesh[0], mesh[-1]) for values in (rate, lower, upper))
+        axes.plot(mesh, mesh, color=MUTED, linestyle="--", linewidth=1)
+        widths = 4 + 50 * density[is_drawn] / density.max()
+        axes.scatter(mesh[is_drawn], rate[is_drawn], widths, colour, linewidths=0, zorder=3)
+        note = f"error: {finding.error:.{decimals}f}"
+        axes.text(0.05, 0.9, note, transform=axes.transAxes, zorder=1000)
+    else:
+        _draw_with_relplot(axes, mesh, rate, density, finding.smece, colour)
+        note = f"noise floor: {finding.noise_floor:.{decimals}f}"
+        axes.text(0.05, 0.84, note, color=MUTED, zorder=1000)
+    axes.fill_between(mesh, lower, upper, where=is_drawn, color=BAND, linewidth=1.5, zorder=0)
     across, up = axis_labels(audit)
     axes.set(xlabel=across, ylabel=up)
     axes.set_title(f"{_short(finding.name, 28)} ({finding.rows:,} rows)", fontsize=11, pad=10)
@@ -112,7 +116,8 @@ def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) 
     >>> len(plot_before_after(audit, audit).axes)
     2
     """
-    if list(before.names) != list(after.names):
+    names = before.names + before.class_names
+    if names != after.names + after.class_names:
         raise ValueError("The two audits must have the same groups, in the same order.")
     found = [findings(before), findings(after)]
     shown = worst_groups([before, after], max_groups)
@@ -126,7 +131,7 @@ def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) 
     for axes, panel, audit, title in zip(
         pair, panels, (before, after), ("Before", "After"), strict=True
     ):
-        _draw_errors(axes, panel, heights)
+        _draw_errors(axes, panel, heights, decimals_of(audit))
         axes.set_title(title, fontsize=13, fontweight="bold", pad=24)
         colour = FINE if audit.verdict == "leave" else OFF
         _caption(axes, f"Verdict: {audit.verdict}", colour)
@@ -134,9 +139,9 @@ def plot_before_after(before: "Audit", after: "Audit", *, max_groups: int = 30) 
     pair[0].set(xlim=(0, 1.16 * widest), ylim=(heights[-1] + 0.7, -1.1))
     pair[0].set_yticks(heights, [f"{_short(f.name, 36)}  ({f.rows:,})" for f in panels[0]])
     pair[0].get_yticklabels()[0].set_fontweight("bold")
-    scope = f"The {len(shown)} worst of {len(before.names):,} groups"
+    scope = f"The {len(shown)} worst of {len(names):,} groups"
     pair[0].annotate(
-        f"{scope if len(shown) < len(before.names) else 'Group'}  (rows)",
+        f"{scope if len(shown) < len(names) else 'Group'}  (rows)",
         (0, 1),
         (-7, 7),
         xycoords="axes fraction",
@@ -171,13 +176,16 @@ def plot_adjustments(adjustments: "Adjustments", *, max_groups: int = 24) -> Fig
     columns = min(4, len(shown))
     lines = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(max(5, 0.8 + 2.4 * columns), 1 + 2 * lines))
-    limit = max(0.02, 1.1 * reach.max())
+    limit = max(0.02 * min(1, scores[-1], 1 - scores[0]), 1.1 * reach.max())
     for place, index in enumerate(shown, start=1):
         axes = figure.add_subplot(lines, columns, place, xlim=(0, 1), ylim=(-limit, limit))
         axes.axhline(0, color=MUTED, linewidth=0.8)
         axes.fill_between(scores, shift[index], color=FINE, alpha=0.15, linewidth=0)
         axes.plot(scores, shift[index], color=FINE, linewidth=2, marker=".", clip_on=False)
-        axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
+        if scores[0] > 0:
+            _in_log_odds(axes.xaxis, scores, most=3)
+        else:
+            axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
         axes.tick_params(labelleft=(place - 1) % columns == 0)
         axes.set_title(_short(adjustments.names[index], 26), fontsize=10, pad=20)
         _caption(axes, f"{int(adjustments.rows[index]):,} rows", MUTED)
@@ -188,7 +196,39 @@ def plot_adjustments(adjustments: "Adjustments", *, max_groups: int = 24) -> Fig
     return figure
 
 
-def _draw_errors(axes: Axes, panel: list[Finding], heights: np.ndarray) -> None:
+def _draw_with_relplot(
+    axes: Axes, mesh: np.ndarray, rate: np.ndarray, density: np.ndarray, smece: float, colour: str
+) -> None:
+    import relplot  # takes seconds, as it brings seaborn and scikit-learn
+
+    known = np.isfinite(rate)
+    diagram = {
+        "mesh": mesh,
+        "mu": np.where(known, rate, mesh),
+        "density": np.where(known, density, 0).clip(0, 4),  # a spike would blot out the curve
+        "ce": smece,
+        "bags": [],
+    }
+    relplot.plot_rel_diagram(
+        diagram,
+        axes.figure,
+        axes,
+        use_default_style=False,  # it would reset the user's rcParams for good
+        plot_density_ticks=False,
+        plot_labels=False,
+        color=colour,
+    )
+
+
+def _in_log_odds(axis: Axis, scores: np.ndarray, most: int = 5) -> None:
+    name, marked = axis.axis_name, marked_scores(scores[0], scores[-1], most)  # type: ignore[attr-defined]
+    axis.axes.set(**{f"{name}scale": "logit"})
+    axis.axes.set(**{f"{name}lim": (scores[0], scores[-1])})
+    axis.set_ticks(list(marked), list(marked.values()))
+    axis.set_ticks([], minor=True)
+
+
+def _draw_errors(axes: Axes, panel: list[Finding], heights: np.ndarray, decimals: int) -> None:
     errors = [finding.smece for finding in panel]
     noise = np.nan_to_num([finding.noise_ceiling for finding in panel])
     colours = [OFF if finding.flagged else FINE for finding in panel]
@@ -197,7 +237,7 @@ def _draw_errors(axes: Axes, panel: list[Finding], heights: np.ndarray) -> None:
     axes.scatter(errors, heights, c=colours, s=46, zorder=3, clip_on=False)
     for error, band, height, colour in zip(errors, noise, heights, colours, strict=True):
         axes.annotate(
-            f"{error:.3f}",
+            f"{error:.{decimals}f}",
             (max(error, band), height),
             (7, 0),
             textcoords="offset points",

@@ -1,152 +1,40 @@
 """Does this model need calibrating, multicalibrating, or neither?"""
 
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._audit import wording
-from torchmc._audit.findings import EVERYONE
-from torchmc._audit.null import MAX_SIMULATIONS, CalibratedLabels, in_canonical_order
-from torchmc._audit.significance import Comparison, compare_with_noise, cross_fitted_probs
+from torchmc._audit.culprits import after_global_correction
+from torchmc._audit.null import MAX_SIMULATIONS, in_canonical_order
+from torchmc._audit.results import Audit, Culprit, Findings, Verdict
+from torchmc._audit.significance import Settings, Test, error_on_own_scale, rank_nodes
 from torchmc._errors.binned import binned_error, bins
-from torchmc._errors.reliability import Reliability, reliability_curves
+from torchmc._errors.noise.model import measured_noise, traits_of
+from torchmc._errors.reliability import reliability_curves
+from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, smooth_error
 from torchmc._errors.tally import residuals_by_cell
-from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, check_count, name_groups
-from torchmc._inputs.rows import Rows, counted_rows, scored_rows
+from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, as_column, check_count, name_groups
+from torchmc._inputs.rows import Given, Rows, counted_rows, scored_rows
+from torchmc._inputs.slips import BEYOND_DOUBT, rise_with_score
+from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.policy import in_blocks
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _FLOOR_SIMULATIONS = 200
-
-Verdict = Literal["leave", "recalibrate", "multicalibrate"]
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Findings:
-    """What was measured: ``(G,)`` tensors for the groups, or scalars for everyone.
-
-    Attributes:
-        count: Rows with a weight above 0.
-        noise_floor: The mean smECE of a perfectly calibrated model on these rows.
-        noise_ceiling: Its 95th percentile.
-        p_value: Adjusted across groups; NaN for an empty group and for soft labels.
-        detectable: A shift in the outcome rate smaller than this could have gone unseen.
-        flagged: Significant, and off by more than the tolerance.
-    """
-
-    count: Tensor
-    mean_score: Tensor
-    observed_rate: Tensor
-    ece: Tensor
-    smece: Tensor
-    noise_floor: Tensor
-    noise_ceiling: Tensor
-    p_value: Tensor
-    detectable: Tensor
-    flagged: Tensor
+_COMMON_TOLERANCE = 0.01
+_GROSS = 10  # tolerances
+_TYPICALLY_DETECTABLE = 4.0  # standard errors
+_MOST_CLASSES = 1000  # the most often predicted
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Audit(Findings):
-    """The result of :func:`torchmc.audit`: each group's :class:`Findings`, and a verdict.
-
-    Attributes:
-        overall: The findings for the whole population.
-        reliability: The curves of the groups and, last, of everyone.
-        culprits: The groups that are still off after a global recalibration, worst first.
-    """
-
-    names: list[str]
-    overall: Findings
-    reliability: Reliability
-    verdict: Verdict
-    culprits: list["wording.Culprit"]
-    alpha: float
-    tolerance: float
-    soft_labels: bool
-    top_label: bool
-
-    @property
-    def summary(self) -> str:
-        """The verdict, and what to do about it, in plain words."""
-        return wording.summary(self)
-
-    def records(self) -> list[dict[str, Any]]:
-        """The findings as plain values, one dictionary for each group and a last for everyone."""
-        columns = {
-            field.name: [
-                *getattr(self, field.name).tolist(),
-                getattr(self.overall, field.name).item(),
-            ]
-            for field in fields(Findings)
-        }
-        return [
-            {"group": name, **{key: values[index] for key, values in columns.items()}}
-            for index, name in enumerate([*self.names, EVERYONE])
-        ]
-
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each group, and a last one for everyone."""
-        import pandas as pd
-
-        return pd.DataFrame(self.records())
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but the curves, ready for JSON: NaN becomes None."""
-        *groups, overall = (
-            {key: None if value != value else value for key, value in record.items()}
-            for record in self.records()
-        )
-        keys = ("verdict", "summary", "alpha", "tolerance", "soft_labels", "top_label")
-        return {
-            **{key: getattr(self, key) for key in keys},
-            "culprits": [culprit._asdict() for culprit in self.culprits],
-            "overall": overall,
-            "groups": groups,
-        }
-
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page: the verdict, errors against noise, and diagrams."""
-        from torchmc._audit.report import write_html
-
-        write_html(self, path)
-
-    def __repr__(self) -> str:
-        return wording.report(self)
-
-
-def _is_off(test: Comparison, smece: Tensor, alpha: float, tolerance: float) -> Tensor:
-    # Noise can carry an error that is under the tolerance over it, so allow two standard errors.
-    return (test.p_value <= alpha) & (smece - 2 * test.standard_error > tolerance)
-
-
-def _culprits(
-    rows: Rows, names: list[str], alpha: float, tolerance: float, simulations: int, seed: int
-) -> list["wording.Culprit"]:
-    rows = rows._replace(score=cross_fitted_probs(rows))
-    residuals = residuals_by_cell(rows, MESH)
-    smece = smooth_error(residuals)
-    test = compare_with_noise(rows, CalibratedLabels(rows, simulations, seed), alpha, simulations)
-    figures = torch.stack([_is_off(test, smece, alpha, tolerance), smece, residuals.sum(1)], 1)
-    groups = zip(names, figures[:-1].tolist(), strict=True)
-    culprits = [wording.Culprit(name, error, bias) for name, (off, error, bias) in groups if off]
-    return sorted(culprits, key=lambda culprit: -culprit.smece)
-
-
-def _count(groups: ArrayLike, names: Sequence[str] | None) -> int | None:
-    """How many groups ``(N,)`` ids stand for."""
-    if groups is None or names is None or np.ndim(groups) != 1:
-        return None
-    return check_count("len(group_names)", len(names), MAX_GROUPS)
+def check_settings(alpha: float, tolerance: float | None, simulations: int) -> None:
+    if not (0 < alpha < 1 and 0 <= (tolerance or 0) < 1):
+        raise ValueError("alpha must lie in (0, 1) and tolerance in [0, 1)")
+    if (check_count("simulations", simulations, MAX_SIMULATIONS) + 1) * alpha < 1:
+        raise ValueError(f"alpha={alpha} needs simulations={math.ceil(1 / alpha)} or more")
 
 
 def audit(
@@ -156,29 +44,38 @@ def audit(
     *,
     group_names: Sequence[str] | None = None,
     weight: ArrayLike = None,
+    count: ArrayLike = None,
+    cluster: ArrayLike = None,
     alpha: float = 0.05,
-    tolerance: float = 0.01,
+    tolerance: float | None = None,
     seed: int = 0,
     simulations: int = 1000,
     top_label: bool = False,
+    predicted: ArrayLike = None,
 ) -> Audit:
     """Compare each group's calibration error with what sampling noise alone would give.
 
-    The verdict is ``"leave"`` if no group, nor the whole population, is both significant and off
-    by more than ``tolerance``; ``"recalibrate"`` if a cross-fitted global recalibration mends
-    every group; and ``"multicalibrate"`` otherwise.
+    If some group, or the whole population, is both significant and off by more than
+    ``tolerance``, the verdict is ``"recalibrate"`` when a cross-fitted global recalibration mends
+    every group, and otherwise ``"multicalibrate"``. If none is, it is ``"leave"``; or
+    ``"undecided"`` when even ten times the tolerance, over all rows, could have gone unseen.
 
     Args:
         probs: ``(N,)`` probabilities of label 1, on rows that the model was not fitted to.
         target: ``(N,)`` labels, 0/1 or soft.
         groups: ``(N, G)`` membership or, with ``group_names``, ``(N,)`` ids.
         group_names: G names.
-        weight: ``(N,)`` non-negative row weights. A row is still one observation.
-        alpha: The chance that a calibrated model gets any verdict but ``"leave"``.
-        tolerance: The smECE that is too small to act on.
+        weight: ``(N,)`` how much each row counts in every mean. It may depend on the label.
+        count: ``(N,)`` how many independent observations each row stands for. Its label is then
+            their rate.
+        cluster: ``(N,)`` ids of any type. Rows that share one are not taken as independent.
+        alpha: The chance that a calibrated model is said to need correcting.
+        tolerance: The error that is too small to act on. The default is 0.01, or a tenth of the
+            rarer outcome's rate if that is less.
         seed: Seeds the simulated labels.
         simulations: How many sets of labels to simulate.
         top_label: Say that ``probs`` is the confidence in the predicted one of many classes.
+        predicted: ``(N,)`` the number of that class. Each is then tested as a group too.
 
     >>> rural = torch.arange(2000) < 400
     >>> target = torch.arange(2000) % 10 < torch.where(rural, 8, 5)
@@ -186,54 +83,112 @@ def audit(
     >>> result.verdict, result.culprits[0].name
     ('multicalibrate', 'rural')
     """
-    if not (0 < alpha < 1 and 0 <= tolerance < 1):
-        raise ValueError("alpha must lie in (0, 1) and tolerance in [0, 1)")
-    if (check_count("simulations", simulations, MAX_SIMULATIONS) + 1) * alpha < 1:
-        raise ValueError(f"alpha={alpha} needs simulations={math.ceil(1 / alpha)} or more")
-    rows = counted_rows(scored_rows(probs, target, groups, weight, _count(groups, group_names)))
-    if groups is not None:
-        rows = rows._replace(groups=rows.groups.with_everyone())
-    names = name_groups(group_names, rows.groups.num_groups - 1)
-    rows = in_canonical_order(rows)
+    check_settings(alpha, tolerance, simulations)
+    given = scored_rows(probs, target, groups, weight, _ids(groups, group_names), strict=True)
+    given = given if groups is not None else given._replace(groups=given.groups[:, :0])
+    names = name_groups(group_names, given.groups.shape[1])
+    given, class_names = _with_predicted(given, predicted)
+    rows = in_canonical_order(as_outcomes(counted_rows(given, count, cluster)).with_everyone())
 
-    residuals = residuals_by_cell(rows, MESH)
-    smece = smooth_error(residuals)
-    null = CalibratedLabels(rows, simulations, seed)
-    noise = null.smooth_errors(min(simulations, _FLOOR_SIMULATIONS)).double()
-    test = compare_with_noise(rows, null, alpha, simulations)
-    flagged = _is_off(test, smece, alpha, tolerance)
-    is_soft = in_blocks(lambda target: target.frac() > 0, rows.target)
-    any_flagged, soft_labels = torch.stack([flagged.any(), is_soft.any()]).tolist()
-    culprits = []
-    if any_flagged and names:
-        culprits = _culprits(rows, names, alpha, tolerance, simulations, seed)
+    scale, traits = Scale(rows), traits_of(rows)
+    default = _COMMON_TOLERANCE * scale.zoom
+    settings = Settings(alpha, default if tolerance is None else tolerance, simulations, seed)
+    test = Test(rows, measured_noise(rows, traits), scale, settings)
+    by_score = residuals_by_cell(rows, MESH)
+    found = _findings(rows, by_score, test, scale)
+    for name in ("events", "expected") if weight is not None else ():  # back in the user's units
+        found[name] *= as_column(weight, "weight", device=rows.score.device).max()
 
+    rise = rise_with_score(rows.score, rows.target, rows.weight, rows.count, torch.logit)
+    overall = found["count"][-1], found["detectable"][-1], test.noise.standard_error[-1]
+    figures = torch.stack([x.double() for x in (found["flagged"].any(), rise, *overall)]).tolist()
+    any_flagged, rise, observations, detectable, standard_error = figures
+    culprits: list[Culprit] = []
+    bias = error = torch.full_like(found["error"], math.nan)
+    if any_flagged and (tested := names + class_names):
+        culprits, bias, error = after_global_correction(rows, tested, traits, scale, settings)
+    found |= {"recalibrated_score": found["observed_rate"] + bias, "recalibrated_error": error}
+    found["detectable"] = found["detectable"].clamp(max=1)
+
+    verdict: Verdict = "multicalibrate" if culprits else "recalibrate" if any_flagged else "leave"
+    # With no tolerance every error is gross, and no number of rows would do.
+    gross, rows_needed = _GROSS * (settings.tolerance or default), None
+    if verdict == "leave" and min(detectable, 1) > gross:
+        verdict = "undecided"
+        rows_needed = _rows_needed(observations, detectable / gross, standard_error / gross)
+
+    def part(index: slice | int) -> dict[str, Tensor]:
+        return {name: values[index] for name, values in found.items()}
+
+    return Audit(
+        **part(slice(len(names))),
+        names=names,
+        overall=Findings(**part(-1)),
+        class_names=class_names,
+        classes=Findings(**part(slice(len(names), -1))),
+        reliability=reliability_curves(rows, test.noise, scale, by_score, found["smece"]),
+        verdict=verdict,
+        culprits=culprits,
+        alpha=alpha,
+        tolerance=settings.tolerance,
+        soft_labels=traits.soft,
+        weighted=traits.weighted and count is None,
+        top_label=top_label or predicted is not None,
+        rare=scale.is_rare,
+        backwards=bool(any_flagged) and rise < -BEYOND_DOUBT,
+        rows_needed=rows_needed,
+    )
+
+
+def _ids(groups: ArrayLike, names: Sequence[str] | None) -> int | None:
+    """How many groups ``(N,)`` ids stand for."""
+    if groups is None or names is None or np.ndim(groups) != 1:
+        return None
+    return check_count("len(group_names)", len(names), MAX_GROUPS)
+
+
+def _with_predicted(given: Given, predicted: ArrayLike) -> tuple[Given, list[str]]:
+    """One more group for each predicted class, since errors of two classes can cancel."""
+    if predicted is None:
+        return given, []
+    predicted = as_column(predicted, "predicted", given.score.shape[0], given.score.device)
+    if predicted.is_floating_point():
+        raise ValueError("predicted must hold class numbers, such as logits.argmax(1)")
+    classes, sizes = predicted.long().unique(return_counts=True)
+    classes = classes[sizes.argsort(descending=True, stable=True)[:_MOST_CLASSES].sort().values]
+    groups = torch.cat([given.groups.bool(), predicted[:, None] == classes], 1)
+    return given._replace(groups=groups), [f"predicted class {k}" for k in classes.tolist()]
+
+
+def _findings(rows: Rows, by_score: Tensor, test: Test, scale: Scale) -> dict[str, Tensor]:
     def score_and_outcome(block: slice) -> Tensor:
         part = rows.take(block)
         return part.weighted(torch.stack([part.score, part.target]))
 
-    mean_score, observed_rate = rows.groups.totals(score_and_outcome) / null.total
-    findings = {
-        "count": rows.groups.sizes(),
-        "mean_score": mean_score,
-        "observed_rate": observed_rate,
+    expected, events = rows.groups.totals(score_and_outcome)
+    by_rank = test.residuals(rows, in_blocks(lambda some: rank_nodes(scale, some), rows.score))
+    smece, p_value = smooth_error(by_score), test.p_value(test.surprise(by_rank))
+    error = error_on_own_scale(by_rank, scale) if scale.is_rare else smece
+    noise = test.null.smooth_errors(min(test.settings.simulations, _FLOOR_SIMULATIONS)).double()
+    return {
+        "count": rows.observations(),
+        "mean_score": (mean_score := expected / test.noise.total),
+        "observed_rate": events / test.noise.total,
         "ece": binned_error(residuals_by_cell(rows, bins())),
         "smece": smece,
         "noise_floor": noise.mean(0),
         "noise_ceiling": noise.quantile(0.95, 0),
-        "p_value": test.p_value + (math.nan if soft_labels else 0),
-        "detectable": test.detectable.maximum(tolerance + 2.84 * test.standard_error).clamp(max=1),
-        "flagged": flagged,
+        "p_value": p_value,
+        "detectable": test.detectable(mean_score),
+        "flagged": test.is_off(p_value, error),
+        "events": events,
+        "expected": expected,
+        "error": error,
     }
-    return Audit(
-        **{name: values[:-1] for name, values in findings.items()},
-        names=names,
-        overall=Findings(**{name: values[-1] for name, values in findings.items()}),
-        reliability=reliability_curves(rows, residuals, smece),
-        verdict="multicalibrate" if culprits else "recalibrate" if any_flagged else "leave",
-        culprits=culprits,
-        alpha=alpha,
-        tolerance=tolerance,
-        soft_labels=soft_labels,
-        top_label=top_label,
-    )
+
+
+def _rows_needed(rows: float, detectable: float, standard_error: float) -> int:
+    """To two digits, given those two in gross errors. Few rows make ``detectable`` erratic."""
+    typical = _TYPICALLY_DETECTABLE * standard_error
+    shortfall = min(max(detectable, typical), 1.25 * typical) ** 2 if typical else detectable
+    return math.ceil(float(f"{rows * max(1.1 * shortfall, 1.2):.2g}"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from torchmc._errors.noise.model import Noise, independent_noise
 from torchmc._errors.smooth import NODES, smooth_error
 from torchmc._inputs.arguments import ArrayLike, check_count
 from torchmc._inputs.rows import Rows, counted_rows, scored_rows
@@ -36,7 +37,7 @@ def in_canonical_order(rows: Rows) -> Rows:
         return (score * 2**18).long() << 44 | identity << 12 | (target * 4095).long()
 
     of_groups = rows.groups.sum_over_groups(mixers[2:])
-    return rows.take(in_blocks(key, of_groups, *rows[:2], rows.weight_or_ones()).argsort())
+    return rows.take(in_blocks(key, of_groups, *rows[:2], rows.weight_of_each()).argsort())
 
 
 class Draws:
@@ -70,25 +71,19 @@ class Draws:
 
 
 class CalibratedLabels:
-    """Residuals of labels drawn from the scores of the rows, summed by group and mesh node.
+    """Residuals that have the given noise, summed by group and mesh node.
 
-    Every row of a small group is drawn. In a large group one row stands in for several, with a
+    Every observation of a small group is drawn. In a large group one stands in for several, with a
     two-point draw of the same variance and skew as their sum, so the cost does not grow with N.
     """
 
-    def __init__(self, rows: Rows, simulations: int, seed: int) -> None:
-        weight = rows.weight_or_ones()
-        variance = in_blocks(lambda p, w: p * (1 - p) * w.square(), rows.score, weight)
-        self.total, squares, self.variance = rows.groups.totals(
-            lambda block: torch.stack([weight[block], weight[block].square(), variance[block]])
-        )
-        self.typical_weight = squares / self.total
-        self.standard_error = self.variance.sqrt() / self.total
-        chosen, stands_for = self._stand_ins(rows, variance)
+    def __init__(self, rows: Rows, noise: Noise, simulations: int, seed: int) -> None:
+        self.total, self.standard_error = noise.total, noise.standard_error
+        chosen, share = self._stand_ins(rows, noise)
         by_score = rows.score[chosen].argsort(stable=True)
-        chosen, stands_for = chosen[by_score], stands_for[by_score]
-        self.score, variance = rows.score[chosen], variance[chosen] * stands_for
-        skew = (1 - 2 * self.score) / (stands_for * self.score * (1 - self.score)).sqrt()
+        chosen, share = chosen[by_score], share[by_score]
+        self.score, variance = rows.score[chosen], noise.of_rows[chosen] * share
+        skew = noise.lean[chosen] / variance.sqrt()
         root = (4 + skew.square()).sqrt()
         chance = 2 / (root * (root + skew.abs()))  # of the rarer outcome
         self.bar = (chance * _CHANCES).round_().int()[:, None]
@@ -96,29 +91,40 @@ class CalibratedLabels:
         self.jump = variance.sqrt() * root * torch.where(skew < 0, 1, -1)
 
         groups = rows.groups.take(chosen)
-        self.scale = (self.variance / groups.totals(variance.__getitem__)).sqrt() / self.total
+        self.scale = (noise.variance / groups.totals(variance.__getitem__)).sqrt() / self.total
         self.members = groups.member_lists()
         self.draws = Draws(chosen.shape[0], simulations, seed, chosen.device)
 
-    def _stand_ins(self, rows: Rows, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """Sample rows in proportion to their largest share of any group's variance."""
+    def _stand_ins(self, rows: Rows, noise: Noise) -> tuple[Tensor, Tensor]:
+        """Sample observations in proportion to their largest share of any group's variance.
+
+        Returns their rows, and how many times its row's variance each stands for.
+        """
         fewest, most = _DRAWS_PER_GROUP
         draws = min(max(_DRAWS // rows.groups.num_groups, fewest), most)
-        demand = draws / self.variance.clamp(min=1e-30)
-        chance = rows.groups.max_over_groups(demand).mul_(variance).clamp_(max=1)
-        passed = chance.clone().cumsum_(0).add_(0.5).floor_()
-        chosen = torch.cat([passed[:1] > 0, passed[1:] > passed[:-1]]).nonzero()[:, 0]
-        return chosen, 1 / chance[chosen]
+        of_groups = noise.variance
+        if rows.weight is not None or rows.cluster is not None:  # then that may be far from the sum
+            of_groups = rows.groups.totals(noise.of_rows.__getitem__)
+        due = rows.groups.max_over_groups(draws / of_groups.clamp(min=1e-30)).mul_(noise.of_rows)
+        torch.minimum(due, rows.count_or_ones(), out=due)
+        passed = due.clone().cumsum_(0).add_(0.5).floor_()
+        if rows.count is None:
+            chosen = torch.cat([passed[:1] > 0, passed[1:] > passed[:-1]]).nonzero()[:, 0]
+        else:
+            chosen = torch.repeat_interleave(passed.diff(prepend=passed.new_zeros(1)).long())
+        return chosen, 1 / due[chosen]
 
-    def residuals(self, simulations: int, nodes: int, groups: list[int]) -> Iterator[Tensor]:
-        """Batches of ``(len(groups), nodes, s)`` mean residuals, each row at its nearest node."""
+    def residuals(
+        self, simulations: int, node: Tensor, nodes: int, groups: list[int]
+    ) -> Iterator[Tensor]:
+        """Batches of ``(len(groups), nodes, s)`` mean residuals. ``node`` rises with ``score``."""
         lists = [self.members[group] for group in groups]
         row = torch.cat(lists)
         table = torch.tensor([groups, [len(rows) for rows in lists]], device=HOST)
         number, sizes = table.to(row.device)
         place = torch.repeat_interleave(sizes, output_size=row.shape[0])
         size = (self.jump[row] * self.scale[number][place]).float()
-        bag = nearest_node(self.score, nodes)[row].add_(place, alpha=nodes)
+        bag = node[row].add_(place, alpha=nodes)
         starts = torch.searchsorted(bag, torch.arange(len(groups) * nodes, device=row.device))
 
         def summed(values: Tensor) -> Tensor:  # a sparse product: a bag is one group at one node
@@ -137,7 +143,8 @@ class CalibratedLabels:
         errors, order = [], []
         for kind in mesh.unique().tolist():
             order += (groups := (mesh == kind).nonzero()[:, 0].tolist())
-            batches = self.residuals(simulations, _MESHES[kind], groups)
+            node = nearest_node(self.score, _MESHES[kind])
+            batches = self.residuals(simulations, node, _MESHES[kind], groups)
             errors.append(torch.cat([smooth_error(r.permute(2, 0, 1), 0.05) for r in batches]))
         place = torch.tensor(order, device=HOST).argsort().to(self.total.device)
         return torch.cat(errors, 1).index_select(1, place).masked_fill(self.total == 0, math.nan)
@@ -148,16 +155,20 @@ def noise_floor(
     groups: ArrayLike = None,
     *,
     weight: ArrayLike = None,
+    count: ArrayLike = None,
     simulations: int = 200,
     seed: int = 0,
 ) -> Tensor:
     """``(simulations, G)`` smECE of labels drawn from the ``(N,)`` scores themselves.
 
     The mean over simulations is the error that a perfectly calibrated model shows on these rows.
+    Without the labels it cannot allow for clusters, or weights that depend on them; an audit does.
 
     >>> round(noise_floor(torch.linspace(0.05, 0.6, 45), simulations=2000).mean().item(), 2)
     0.08
     """
     check_count("simulations", simulations, MAX_SIMULATIONS)
-    rows = in_canonical_order(counted_rows(scored_rows(probs, probs, groups, weight)))
-    return CalibratedLabels(rows, simulations, seed).smooth_errors(simulations)
+    rows = in_canonical_order(counted_rows(scored_rows(probs, probs, groups, weight), count))
+    return CalibratedLabels(rows, independent_noise(rows), simulations, seed).smooth_errors(
+        simulations
+    )

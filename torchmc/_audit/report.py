@@ -9,14 +9,23 @@ from typing import TYPE_CHECKING
 import jinja2
 import numpy as np
 
-from torchmc._audit.findings import SPARSE, Finding, axis_labels, findings, worst_groups
+from torchmc._audit.findings import (
+    axis_labels,
+    cells,
+    columns_of,
+    decimals_of,
+    findings,
+    marked_scores,
+    rounded,
+    sparse_density,
+    worst_groups,
+)
 from torchmc.atomic import replacing
 
 if TYPE_CHECKING:
-    from torchmc._audit.auditing import Audit
+    from torchmc._audit.results import Audit
 
 MAX_DIAGRAMS = 256
-_HEADERS = ("Rows", "Mean score", "Observed rate", "ECE", "smECE", "Noise floor", "p-value")
 _SIDE = 200  # of a diagram, in the SVG's integer units
 _POINTS = 51
 
@@ -45,11 +54,15 @@ def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
         undefined=jinja2.StrictUndefined,
     )
     widest = np.nan_to_num([(f.smece, f.noise_ceiling) for f in found]).max()
+    columns, decimals = columns_of(audit), decimals_of(audit)
     page = template.render(
         audit=audit,
-        headers=_HEADERS,
-        rows=[(index, found[index], _cells(found[index])) for index in order],
+        headers=_headers(audit),
+        rows=[(index, found[index], cells(found[index], columns, decimals)) for index in order],
         scale=1.05 * widest,
+        decimals=decimals,
+        tolerance=rounded(audit.tolerance, 2, digits=1 if audit.tolerance == 0.01 else 2),
+        ticks=_ticks(audit),
         diagrams=_diagrams(audit, drawn[: MAX_DIAGRAMS + 1]),
         undrawn=max(0, len(drawn) - MAX_DIAGRAMS - 1),
         axes=axis_labels(audit),
@@ -61,12 +74,13 @@ def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
 
 def to_markdown(audit: "Audit") -> str:
     """The verdict and the table, as TensorBoard's text tab shows them. Names stay text."""
-    found = findings(audit)
-    table = [("Group", *_HEADERS, "Flagged"), (":--", *["--:"] * len(_HEADERS), ":--")]
+    found, columns, decimals = findings(audit), columns_of(audit), decimals_of(audit)
+    table = [("Group", *_headers(audit), "Flagged"), (":--", *["--:"] * len(columns), ":--")]
     for index in _order(audit):
         finding = found[index]
         name = _plain(finding.name) if index >= 0 else f"**{finding.name}**"
-        table.append((name, *map(_plain, _cells(finding)), "**yes**" if finding.flagged else "no"))
+        figures = map(_plain, cells(finding, columns, decimals))
+        table.append((name, *figures, "**yes**" if finding.flagged else "no"))
     lines = "\n".join(f"| {' | '.join(row)} |" for row in table)
     return f"### Verdict: {audit.verdict}\n\n{_plain(audit.summary)}\n\n{lines}\n"
 
@@ -78,27 +92,41 @@ def _plain(text: str) -> str:
 def _order(audit: "Audit") -> list[int]:
     """Everyone (-1), then the groups from worst to best, then the empty ones."""
     worst = worst_groups([audit])
-    return [-1, *worst, *sorted(set(range(len(audit.names))) - set(worst))]
+    return [-1, *worst, *sorted(set(range(len(audit.names) + len(audit.class_names))) - set(worst))]
 
 
-def _cells(finding: Finding) -> list[str]:
-    values = (*finding[2:7], finding.p_value)
-    texts = ["\N{EN DASH}" if math.isnan(value) else f"{value:.3f}" for value in values]
-    return [f"{finding.rows:,}", *texts[:-1], "<0.001" if finding.p_value < 0.001 else texts[-1]]
+def _headers(audit: "Audit") -> list[str]:
+    return [
+        heading if heading in ("smECE", "p-value") else heading[0].upper() + heading[1:]
+        for heading in columns_of(audit).values()
+    ]
+
+
+def _ticks(audit: "Audit") -> list[tuple[int, str]]:
+    """Where along a diagram's side its labels go."""
+    mesh = audit.reliability.mesh.cpu().numpy()
+    marked = marked_scores(mesh[0], mesh[-1], most=4) if mesh[0] > 0 else {0: "0", 1: "1"}
+    return [(round(_SIDE * _along(mesh, np.array(x)).item()), text) for x, text in marked.items()]
+
+
+def _along(mesh: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """How far along a diagram's side, whose equal steps are those of the mesh."""
+    return np.interp(scores, mesh, np.linspace(0, 1, len(mesh)))
 
 
 def _diagrams(audit: "Audit", groups: list[int]) -> dict[int, dict[str, str]]:
     """SVG paths of each group's curve, noise band and distribution of scores."""
     curves = audit.reliability
-    mesh = curves.mesh.cpu().numpy()
-    rate, density, lower, upper = (
-        values[groups].cpu().numpy()
-        for values in (curves.rate, curves.density, curves.lower, curves.upper)
+    scores, density = curves.mesh.cpu().numpy(), curves.density[groups].cpu().numpy()
+    rate, lower, upper = (
+        _along(scores, values[groups].cpu().numpy())
+        for values in (curves.rate, curves.lower, curves.upper)
     )
+    mesh, sparse = _along(scores, scores), sparse_density(audit)
     diagrams = {}
     for row, group in enumerate(groups):
         curve = band = rows = ""
-        for run in _runs((density[row] > SPARSE) & np.isfinite(rate[row])):
+        for run in _runs((density[row] > sparse) & np.isfinite(rate[row])):
             x, there_and_back = mesh[run], np.r_[mesh[run], mesh[run][::-1]]
             curve += _path(x, rate[row, run])
             height = 0.15 * density[row, run] / np.nanmax(density[row])

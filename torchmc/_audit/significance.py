@@ -1,4 +1,7 @@
-"""Is a group's error more than noise? One test, adjusted across groups by their joint maximum."""
+"""Is a group's error more than noise, and more than the tolerance?
+
+There is one test, adjusted across groups by their joint maximum.
+"""
 
 from typing import NamedTuple
 
@@ -6,21 +9,22 @@ import torch
 from torch import Tensor
 
 from torchmc._audit.null import CalibratedLabels
+from torchmc._errors.noise.model import Noise
+from torchmc._errors.scale import Scale
+from torchmc._errors.smooth import smooth_error
 from torchmc._inputs.rows import Rows
 from torchmc._ops.cells import nearest_node
-from torchmc._ops.policy import allocate, in_blocks
-from torchmc._solvers.splines.overall import fit_global_curves, global_logits
 
-_FOLDS = 5
-_NODES = 65
+NODES = 65
+_FOUR_IN_FIVE = 0.84  # standard errors
+_MARGIN = 2  # standard errors, by which noise might carry a harmless error over the tolerance
 
 
-class Comparison(NamedTuple):
-    """``(G,)`` results. ``detectable`` is the shift in rate that four tests in five would find."""
-
-    p_value: Tensor
-    standard_error: Tensor
-    detectable: Tensor
+class Settings(NamedTuple):
+    alpha: float
+    tolerance: float
+    simulations: int
+    seed: int
 
 
 def residual_range(residuals: Tensor) -> Tensor:
@@ -33,34 +37,71 @@ def residual_range(residuals: Tensor) -> Tensor:
     return running.amax(1).clamp(min=0) - running.amin(1).clamp(max=0)
 
 
-def compare_with_noise(
-    rows: Rows, null: CalibratedLabels, alpha: float, simulations: int
-) -> Comparison:
-    """Test each group's residuals against those that ``null`` draws for the same rows."""
-    # One more row's worth of spread keeps a single event in a tiny group from setting the bar.
-    unit = (null.variance + null.typical_weight.square()).sqrt() / null.total
-    draws = null.residuals(simulations, _NODES, list(range(unit.shape[0])))
-    maxima = torch.cat([(residual_range(r) / unit[:, None]).nan_to_num().amax(0) for r in draws])
-
-    def residuals(block: slice) -> tuple[Tensor, Tensor]:
-        part = rows.take(block)
-        return nearest_node(part.score, _NODES), part.weighted(part.score - part.target)
-
-    sums = rows.groups.add_sums(unit.new_zeros(unit.shape[0], _NODES), residuals)
-    observed = residual_range(sums[..., None])[:, 0] / null.total / unit
-    as_large = (maxima[:, None] >= observed * (1 - 1e-4) - 1e-7).sum(0)  # ties count against
-    p_value = ((as_large.double() + 1) / (simulations + 1)).masked_fill(observed.isnan(), torch.nan)
-    detectable = maxima.quantile(1 - alpha) * unit + 0.84 * null.standard_error
-    return Comparison(p_value, null.standard_error, detectable)
+def rank_nodes(scale: Scale, probs: Tensor) -> Tensor:
+    return nearest_node(scale.rank(probs), NODES)
 
 
-def cross_fitted_probs(rows: Rows) -> Tensor:
-    """Each row's probability after a global recalibration that never saw its label."""
-    count = rows.score.shape[0]
-    if count < 2:
-        return rows.score
-    logits, folds = in_blocks(torch.logit, rows.score), min(_FOLDS, count)
-    curves, probs = fit_global_curves(rows._replace(score=logits), folds), allocate(logits, count)
-    for fold, curve in enumerate(zip(*curves, strict=True)):
-        probs[fold::folds] = global_logits(logits[fold::folds], *curve).sigmoid_()
-    return probs
+def error_on_own_scale(residuals: Tensor, scale: Scale) -> Tensor:
+    """smECE of ``(G, nodes)`` mean residuals by rank, as if magnified to a common outcome's."""
+    unit = residuals.abs().sum(1, keepdim=True).clamp(min=scale.zoom)
+    return smooth_error(residuals / unit, tolerance=1e-3) * unit[:, 0]
+
+
+class Test:
+    """Compares groups' residuals with those of calibrated scores that have this noise.
+
+    Args:
+        rows: Their scores say at which node each row is, also for residuals of other scores.
+    """
+
+    def __init__(self, rows: Rows, noise: Noise, scale: Scale, settings: Settings) -> None:
+        self.noise, self.settings = noise, settings
+        self.null = CalibratedLabels(rows, noise, settings.simulations, settings.seed)
+        # One more event's worth of spread keeps a single one in a tiny group from setting the bar.
+        self.unit = (noise.variance + noise.jump.square()).sqrt() / noise.total
+        node, every = rank_nodes(scale, self.null.score), list(range(self.unit.shape[0]))
+        draws = self.null.residuals(settings.simulations, node, NODES, every)
+        self.maxima = torch.cat(
+            [(residual_range(r) / self.unit[:, None]).nan_to_num().amax(0) for r in draws]
+        )
+
+    def residuals(self, rows: Rows, node: Tensor) -> Tensor:
+        """``(G, nodes)`` mean residuals."""
+
+        def spread(block: slice) -> tuple[Tensor, Tensor]:
+            part = rows.take(block)
+            return node[block], part.weighted(part.score - part.target)
+
+        sums = self.unit.new_zeros(self.unit.shape[0], NODES)
+        return rows.groups.add_sums(sums, spread).div_(self.noise.total[:, None])
+
+    def surprise(self, residuals: Tensor) -> Tensor:
+        """``(G,)`` the statistic, in standard deviations.
+
+        Where those are estimates with f degrees of freedom, a ratio t is as rare as a normal
+        ``sqrt(f log(1 + t**2 / f))`` (Wallace, 1959).
+        """
+        ratio = residual_range(residuals[..., None].clone())[:, 0] / self.unit
+        doubt = self.noise.doubt.clamp(min=1e-15)
+        return ((ratio.square() * doubt).log1p() / doubt).sqrt()
+
+    def p_value(self, surprise: Tensor) -> Tensor:
+        as_large = (self.maxima[:, None] >= surprise * (1 - 1e-4) - 1e-7).sum(0)  # ties count
+        p_value = (as_large.double() + 1) / (self.settings.simulations + 1)
+        return p_value.masked_fill(surprise.isnan(), torch.nan)
+
+    def is_off(self, p_value: Tensor, error: Tensor) -> Tensor:
+        is_large = error - _MARGIN * self.noise.standard_error > self.settings.tolerance
+        return (p_value <= self.settings.alpha) & is_large
+
+    def detectable(self, mean_score: Tensor) -> Tensor:
+        """``(G,)`` the shift in rate that four tests in five would flag."""
+        noise, doubt = self.noise, self.noise.doubt.clamp(min=1e-15)
+        bar = self.maxima.quantile(1 - self.settings.alpha).double()
+        significant = ((bar.square() * doubt).expm1() / doubt).sqrt() * self.unit
+        needed = significant.maximum(self.settings.tolerance + _MARGIN * noise.standard_error)
+        # More of a rare outcome is also more noise; and there must be an event to see.
+        rarer = mean_score.minimum(1 - mean_score)
+        growth = (1 + needed * (1 - 2 * rarer) / (rarer * (1 - rarer))).nan_to_num(1, 1).sqrt()
+        shift = needed + _FOUR_IN_FIVE * noise.standard_error * growth
+        return shift.maximum(2 * noise.jump / noise.total)

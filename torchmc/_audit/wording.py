@@ -1,140 +1,136 @@
 """An audit in words that someone who is no statistician can act on."""
 
-import math
-import textwrap
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from torchmc._audit.findings import Finding, findings, worst_groups
+from torchmc._audit.findings import Finding, findings, rounded
+from torchmc._inputs.slips import BACKWARDS
 
 if TYPE_CHECKING:
-    from torchmc._audit.auditing import Audit
-
-_MOST_NAMED = 5
-_MOST_COMPARED = 20
-
-
-class Culprit(NamedTuple):
-    """A group's smECE, and its mean score minus outcome, after a global recalibration."""
-
-    name: str
-    smece: float
-    bias: float
-
-
-def _points(error: float) -> str:
-    return f"{100 * abs(error):.1f} percentage points"
-
-
-def _fault(culprit: Culprit) -> str:
-    if abs(culprit.bias) < culprit.smece / 2:
-        how = f"too high at some scores and too low at others, by {_points(culprit.smece)}"
-    else:
-        how = f"too {'high' if culprit.bias > 0 else 'low'} by {_points(culprit.bias)}"
-    return f'"{culprit.name}" ({how})'
-
-
-def _multicalibrate(audit: "Audit") -> str:
-    faults = [_fault(culprit) for culprit in audit.culprits[:_MOST_NAMED]]
-    if len(audit.culprits) > _MOST_NAMED:
-        faults.append(f"and {len(audit.culprits) - _MOST_NAMED} more")
-    return (
-        "Multicalibrate: even after one correction for everyone, the probabilities are wrong for "
-        f"{', '.join(faults)}. Fit GroupSplines with these groups on held-out rows."
-    )
-
-
-def _recalibrate(audit: "Audit") -> str:
-    where, error = "overall", audit.overall.smece.item()
-    if not audit.overall.flagged:
-        worst = int(audit.smece.where(audit.flagged, 0).argmax())
-        where, error = f'for "{audit.names[worst]}"', audit.smece[worst].item()
-    return (
-        f"Recalibrate: the probabilities are off by {_points(error)} {where}, but no group stands "
-        "out once one correction is made for everyone. Fit GroupSplines, or a global head such as "
-        "IsotonicRegression, on held-out rows."
-    )
-
-
-def _leave(audit: "Audit") -> str:
-    unseen = f"{_points(audit.overall.detectable.item())} overall"
-    if audit.count.any():
-        weakest = int(audit.detectable.nan_to_num(-1).argmax())
-        unseen += (
-            f', or {_points(audit.detectable[weakest].item())} for "{audit.names[weakest]}" '
-            f"({audit.count[weakest].item():,} rows),"
-        )
-    return (
-        "Leave the model as it is: no error is both beyond sampling noise and clearly larger than "
-        f"{_points(audit.tolerance)}. With these rows, an error of up to {unseen} could have gone "
-        "unseen."
-    )
+    from torchmc._audit.results import Audit, Culprit
 
 
 def summary(audit: "Audit") -> str:
-    advise = {"leave": _leave, "recalibrate": _recalibrate, "multicalibrate": _multicalibrate}
-    sentences = [advise[audit.verdict](audit)]
+    advise = {
+        "leave": _leave,
+        "undecided": _undecided,
+        "recalibrate": _recalibrate,
+        "multicalibrate": _multicalibrate,
+    }
+    sentences = [f"Check first: {BACKWARDS}."] if audit.backwards else []
+    sentences.append(advise[audit.verdict](audit, findings(audit)))
     if empty := int((audit.count == 0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
-    if audit.soft_labels:
-        sentences.append(
-            "Soft labels get no p-value; the verdict and the noise floor assume the noise of 0/1 "
-            "labels, which is larger."
-        )
     if audit.top_label:
         sentences.append("All figures are for top-label confidence: is the predicted class right?")
     return " ".join(sentences)
 
 
-def _wrapped(audit: "Audit") -> str:
-    return textwrap.fill(summary(audit), 100, break_on_hyphens=False)
+def _points(error: float) -> str:
+    return f"{rounded(100 * abs(error), 1)} percentage points"
 
 
-def _cells(group: Finding, *figures: float) -> list[str]:
-    name = group.name if group.name.isprintable() else repr(group.name)
-    return [name, f"{group.rows:,}", *("-" if math.isnan(x) else f"{x:.3f}" for x in figures)]
+def _counts(audit: "Audit", group: Finding) -> str:
+    """For a rare outcome, how often it happened against how often it should have."""
+    if not audit.rare:
+        return ""
+    noun, seen, due = "events", group.events, group.expected
+    if audit.overall.observed_rate > 0.5:
+        total = (seen + due) / max(group.observed_rate + group.mean_score, 1e-300)
+        noun, seen, due = "mistakes" if audit.top_label else "negatives", total - seen, total - due
+    shown = f"{seen:,.0f}" if abs(seen - round(seen)) < 1e-6 else rounded(seen, 0)
+    return f", with {shown} {noun} against {rounded(due, 0)} expected"
 
 
-def _aligned(table: list[list[str]]) -> list[str]:
-    """Lines with a name on the left, figures in columns, and a remark at the end."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), remark]).rstrip()
-        for name, *cells, remark in table
-    ]
+def _fault(audit: "Audit", group: Finding) -> str:
+    bias = group.mean_score - group.observed_rate
+    if not group.flagged:
+        how = "not clearly off"
+    elif abs(bias) < group.error / 2:
+        how = f"too high at some scores and too low at others, by {_points(group.error)}"
+    else:
+        how = f"too {'high' if bias > 0 else 'low'} by {_points(bias)}"
+    return how + _counts(audit, group)
 
 
-def report(audit: "Audit") -> str:
-    """A table of the groups, then the summary."""
-    headings = ["mean score", "observed", "ECE", "smECE", "noise floor", "p-value"]
-    table, culprits = [["group", "rows", *headings, ""]], {c.name for c in audit.culprits}
-    for row in findings(audit):
-        figures = (
-            row.mean_score,
-            row.observed_rate,
-            row.ece,
-            row.smece,
-            row.noise_floor,
-            row.p_value,
+def _for_everyone(audit: "Audit", found: list[Finding]) -> str:
+    return f"for everyone together, the probabilities are {_fault(audit, found[-1])}."
+
+
+def _culprit(audit: "Audit", group: Finding, culprit: "Culprit") -> str:
+    turns = group.flagged and culprit.bias * (group.mean_score - group.observed_rate) < 0
+    way = " the other way" if turns and abs(culprit.bias) > culprit.error / 2 else ""
+    return (
+        f'"{group.name}" ({_fault(audit, group)}; one correction for everyone would leave it off '
+        f"by {_points(culprit.error)}{way})"
+    )
+
+
+def _multicalibrate(audit: "Audit", found: list[Finding]) -> str:
+    by_name = {group.name: group for group in found[:-1]}
+    named = [culprit for culprit in audit.culprits if culprit.named]
+    faults = " and ".join(_culprit(audit, by_name[culprit.name], culprit) for culprit in named)
+    text = f"Multicalibrate: {_for_everyone(audit, found)} What stands out is {faults}."
+    if others := len(audit.culprits) - len(named):
+        text += f" The table marks {others:,} more, which may only overlap with these."
+    advice = "Fit GroupSplines with these groups on held-out rows."
+    if audit.gain is not None:
+        advice = _after_head(audit)
+    if any(culprit.name in audit.class_names for culprit in named):
+        advice += " For a head to mend a predicted class, give it that class as a group."
+    return f"{text} {advice}"
+
+
+def _recalibrate(audit: "Audit", found: list[Finding]) -> str:
+    text = f"Recalibrate: {_for_everyone(audit, found)}"
+    if not found[-1].flagged:
+        worst = max((group for group in found if group.flagged), key=lambda group: group.error)
+        text += f' For "{worst.name}" they are {_fault(audit, worst)}.'
+    if len(found) > 1:
+        text += " No group stands out once one correction is made for everyone."
+    if audit.gain is not None:
+        return f"{text} {_after_head(audit)}"
+    return f"{text} Fit GroupSplines, or a global head such as PlattScaling, on held-out rows."
+
+
+def _after_head(audit: "Audit") -> str:
+    assert audit.gain is not None
+    before, after = (rounded(loss, 4) for loss in audit.gain[:2])
+    if audit.gain.log_loss_after < audit.gain.log_loss_before:
+        text = f"This is after the head, which lowered the log loss from {before} to {after}."
+    else:
+        text = f"This is after the head, which left the log loss at {after}, from {before}."
+    if audit.verdict == "multicalibrate" and not audit.gain.reads_groups:
+        return f"{text} It ignores groups; GroupSplines reads them."
+    return f"{text} More calibration rows, like these, would help it mend the rest."
+
+
+def _unseen(audit: "Audit", found: list[Finding]) -> str:
+    unseen = f"{_points(found[-1].detectable)} overall"
+    if groups := [group for group in found[:-1] if group.rows]:
+        weakest = max(groups, key=lambda group: group.detectable)
+        unseen += (
+            f', or {_points(weakest.detectable)} for "{weakest.name}" ({weakest.rows:,} rows),'
         )
-        remark = "off" if row.flagged else "off once recalibrated" * (row.name in culprits)
-        table.append([*_cells(row, *figures), remark])
-    return "\n".join([*_aligned(table), "", _wrapped(audit)])
+    return f"With these rows, an error of up to {unseen} could have gone unseen."
 
 
-def comparison(before: "Audit", after: "Audit") -> str:
-    """The worst groups and everyone, in two audits of the same rows; then both verdicts."""
-    headings = ["mean before", "after", "observed", "smECE before", "after", "noise floor"]
-    table, shown = [["group", "rows", *headings, ""]], worst_groups([before, after], _MOST_COMPARED)
-    pairs = list(zip(findings(before), findings(after), strict=True))
-    for old, new in (pairs[index] for index in [*shown, -1]):
-        means = old.mean_score, new.mean_score, old.observed_rate
-        remark = {(1, 0): "was off", (1, 1): "still off", (0, 1): "now off"}
-        cells = _cells(old, *means, old.smece, new.smece, new.noise_floor)
-        table.append([*cells, remark.get((old.flagged, new.flagged), "")])
-    lines = _aligned(table)
-    if hidden := len(before.names) - len(shown):
-        lines.append(f"({hidden:,} more groups have smaller errors or no rows.)")
-    lines.append("The noise floor is the smECE that a calibrated model would show on these rows.")
-    for when, audit in (("before", before), ("after", after)):
-        lines += ["", f"Verdict {when}: {audit.verdict}", _wrapped(audit)]
-    return "\n".join(lines)
+def _leave(audit: "Audit", found: list[Finding]) -> str:
+    return (
+        "Leave the model as it is: no error is both beyond sampling noise and clearly larger than "
+        f"{_points(audit.tolerance)}{_counts(audit, found[-1])}. {_unseen(audit, found)}"
+    )
+
+
+def _undecided(audit: "Audit", found: list[Finding]) -> str:
+    everyone = found[-1]
+    text = (
+        f"Undecided: {everyone.rows:,} rows are too few to judge by{_counts(audit, everyone)}. An "
+        f"error of up to {_points(everyone.detectable)} over all of them could have gone unseen. "
+        f"About {audit.rows_needed:,} rows like these would do."
+    )
+    if audit.weighted:
+        text += (
+            " If a weight is the number of observations that its row stands for, pass it as count "
+            "(--count) instead."
+        )
+    return text

@@ -6,13 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._errors.noise.model import Noise, measured_noise, traits_of
+from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, NODES, blur, cosine_spectrum, smooth_error
 from torchmc._errors.tally import residuals_by_cell
 from torchmc._inputs.arguments import ArrayLike
-from torchmc._inputs.rows import Rows, float64_rows, scored_rows
+from torchmc._inputs.rows import Rows, counted_rows, scored_rows
+from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.policy import in_blocks
 
 _DRAWN_WIDTHS = 0.01, 0.05  # narrower is jagged, and wider bends the diagonal itself
+_WIDTH_IN_LOG_ODDS = 0.05  # of the axis
 
 
 class Reliability(NamedTuple):
@@ -20,6 +24,8 @@ class Reliability(NamedTuple):
 
     A calibrated model's ``rate`` lies between ``lower`` and ``upper`` at 95% of the points.
     All three are NaN far from any score. ``density`` integrates to 1; ``smece`` is ``(G,)``.
+
+    For a rare outcome the mesh takes equal steps in log odds, and ``density`` is along those.
     """
 
     mesh: Tensor
@@ -29,51 +35,73 @@ class Reliability(NamedTuple):
     upper: Tensor
     smece: Tensor
 
+    @property
+    def in_log_odds(self) -> bool:
+        return bool(self.mesh[0] > 0)
+
 
 def _density_on_mesh(mass: Tensor, width: Tensor) -> Tensor:
     return blur(cosine_spectrum(mass), width)[:, :NODES:4] * 2 * (NODES - 1)
 
 
-def reliability_curves(rows: Rows, residuals: Tensor, smece: Tensor) -> Reliability:
-    """Curves for checked rows whose mean residuals and smECE are known."""
+def reliability_curves(
+    rows: Rows, noise: Noise, scale: Scale, residuals: Tensor, smece: Tensor
+) -> Reliability:
+    """Curves for checked rows whose mean residuals by score, and smECE, are known."""
 
-    def mass_and_variance(block: slice) -> tuple[Tensor, ...]:
+    def spread(block: slice) -> tuple[Tensor, ...]:
         part = rows.take(block)
-        variance = part.weighted(part.score * (1 - part.score))
-        both = torch.stack([torch.ones_like(variance), variance])
-        return MESH.spread(part.score, part.weighted(both))
+        amounts = [part.weight_or_ones(), noise.of_rows[block]]
+        if scale.is_rare:
+            amounts += [part.weighted(part.score), part.weighted(part.score - part.target)]
+        return MESH.spread(scale.drawn(part.score), torch.stack(amounts))
 
-    masses = rows.groups.add_sums(residuals.new_zeros(2, *residuals.shape), mass_and_variance)
-    total = masses[0].sum(1, keepdim=True)
-    nodes = torch.linspace(0, 1, NODES, dtype=total.dtype, device=total.device)
-    width, mesh = smece.clamp(*_DRAWN_WIDTHS), nodes[::4]
+    sums = residuals.new_zeros(4 if scale.is_rare else 2, *residuals.shape)
+    sums, total = rows.groups.add_sums(sums, spread), noise.total[:, None]
+    mass, nodes = sums[0] / total, scale.mesh(NODES)
+    variance = sums[1] * (noise.standard_error.square() / sums[1].sum(1)).nan_to_num()[:, None]
+    if scale.is_rare:
+        width, (scores, residuals) = smece * 0 + _WIDTH_IN_LOG_ODDS, sums[2:] / total
+    else:
+        width, scores = smece.clamp(*_DRAWN_WIDTHS), mass * nodes
 
     def smoothed(mass: Tensor, width: Tensor) -> Tensor:
         return in_blocks(_density_on_mesh, mass, width, width=2 * NODES)
 
-    density = smoothed(masses[0] / total, width).clamp(min=0)
-    support = density.masked_fill(density < 1e-3, math.nan)
-    expected = smoothed(masses[0] / total * nodes, width) / support
+    density, mesh = smoothed(mass, width).clamp(min=0), nodes[::4]
+    support = density.masked_fill(density < 1e-3 * scale.zoom, math.nan)
+    expected = smoothed(scores, width) / support
     rate = expected - smoothed(residuals, width) / support
     # The kernel's square is a narrower Gaussian, twice as heavy where it meets its reflection.
-    overlap = 1 + (-((torch.minimum(mesh, 1 - mesh) / width[:, None]) ** 2)).exp()
-    squared = smoothed(masses[1] / total**2, width / math.sqrt(2)).clamp(min=0)
+    place = scale.drawn(mesh)
+    overlap = 1 + (-((torch.minimum(place, 1 - place) / width[:, None]) ** 2)).exp()
+    squared = smoothed(variance, width / math.sqrt(2)).clamp(min=0)
     margin = 1.96 * (squared * overlap / (2 * math.sqrt(math.pi) * width[:, None])).sqrt() / support
-    rate, lower, upper = (x.clamp(0, 1) for x in (rate, expected - margin, expected + margin))
-    return Reliability(mesh, rate, density, lower, upper, smece)
+    curves = torch.stack([rate, expected - margin, expected + margin]).clamp_(0, 1)
+    if scale.is_rare:  # smoothing pulls toward the crowd, which this axis would show as an error
+        curves = (curves.logit() + mesh.logit() - expected.logit()).sigmoid()
+    return Reliability(mesh, curves[0], density, curves[1], curves[2], smece)
 
 
 def reliability(
-    probs: ArrayLike, target: ArrayLike, groups: ArrayLike = None, *, weight: ArrayLike = None
+    probs: ArrayLike,
+    target: ArrayLike,
+    groups: ArrayLike = None,
+    *,
+    weight: ArrayLike = None,
+    count: ArrayLike = None,
+    cluster: ArrayLike = None,
 ) -> Reliability:
     """The curves of a reliability diagram, smoothed at each group's smECE, kept in [0.01, 0.05].
 
-    Arguments are those of :func:`smooth_ece`; without ``groups`` there is one curve.
+    Arguments are those of :func:`torchmc.audit`; without ``groups`` there is one curve.
 
     >>> curves = reliability([0.5, 0.5, 0.5, 0.5], [0, 1, 1, 1])
     >>> round(curves.rate[0, 128].item(), 2)
     0.75
     """
-    rows = float64_rows(scored_rows(probs, target, groups, weight))
-    residuals = residuals_by_cell(rows, MESH)
-    return reliability_curves(rows, residuals, smooth_error(residuals))
+    rows = counted_rows(scored_rows(probs, target, groups, weight), count, cluster)
+    rows = as_outcomes(rows).with_everyone()
+    residuals, noise = residuals_by_cell(rows, MESH), measured_noise(rows, traits_of(rows))
+    mesh, *curves = reliability_curves(rows, noise, Scale(rows), residuals, smooth_error(residuals))
+    return Reliability(mesh, *(curve[:-1] for curve in curves))

@@ -1,7 +1,7 @@
 """Values that no argument may hold, and the ways to look for them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -58,17 +58,22 @@ def check_values(
     *,
     num_groups: int = 0,
     logits: Tensor | None = None,
-) -> None:
-    """Raise for the first fault of these arguments. It waits for the device at most once."""
+    also: Sequence[Tensor] = (),
+) -> list[float]:
+    """Raise for the first fault of these arguments. It waits for the device at most once.
+
+    Returns the ends of those that it read, ``probs`` first, and last the scalars in ``also``.
+    """
     bounds, ends = _bounded(probs, target, groups, weight, num_groups)
     if has_logits := logits is not None and logits.numel():
         ends.append(logits.max())  # type: ignore[union-attr]
-    numbers = read_numbers(ends)
-    if has_logits and math.isnan(numbers[-1]):
+    numbers = read_numbers([*ends, *also])
+    if has_logits and math.isnan(numbers[len(ends) - 1]):
         raise ValueError(_NAN_LOGITS)
     for index, (place, top) in enumerate(bounds):
         if not 0 <= numbers[2 * index] <= numbers[2 * index + 1] <= top:
             raise ValueError(FAULTS[place if math.isnan(numbers[2 * index]) else place + 1])
+    return numbers
 
 
 def count_faults(

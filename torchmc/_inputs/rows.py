@@ -1,14 +1,33 @@
 """Arguments as checked rows. All their values are checked together, for one wait."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import ArrayLike, as_column, as_matrix, shaped_groups
-from torchmc._inputs.faults import check_values
+from torchmc._inputs.clusters import cluster_keys
+from torchmc._inputs.faults import MAX_WEIGHT, check_values
+from torchmc._inputs.slips import (
+    BACKWARDS,
+    BEYOND_DOUBT,
+    check_logits,
+    check_order,
+    rise_with_score,
+    say,
+)
 from torchmc._ops.membership import Membership, packed
 from torchmc._ops.policy import in_blocks, working_device
+
+
+class Columns(NamedTuple):
+    """What a fit is given beside the logits, as the user gave it."""
+
+    target: ArrayLike
+    groups: ArrayLike = None
+    weight: ArrayLike = None
+    count: ArrayLike = None  # type: ignore[assignment]
+    cluster: ArrayLike = None
 
 
 class Given(NamedTuple):
@@ -21,28 +40,51 @@ class Given(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Checked float64 rows on one device: ``(N,)`` score, target and weight, and their groups."""
+    """Checked rows on one device: ``(N,)`` float64 columns, and their groups.
+
+    Attributes:
+        weight: Of all of a row's observations together, so that no mean needs ``count``.
+        count: How many observations the row stands for.
+        cluster: Integers from 0 to less than N.
+    """
 
     score: Tensor
     target: Tensor
     groups: Membership
     weight: Tensor | None
+    count: Tensor | None = None  # type: ignore[assignment]
+    cluster: Tensor | None = None
 
     def take(self, index: Tensor | slice) -> "Rows":
-        score, target, groups, weight = self
-
-        def taken(column: Tensor) -> Tensor:
-            if isinstance(index, slice):
-                return column[index]
+        def taken(column: Any) -> Any:
+            if column is None or isinstance(index, slice):
+                return column if column is None else column[index]
             return in_blocks(lambda some: column.index_select(0, some), index)
 
-        weight = weight if weight is None else taken(weight)
-        return Rows(taken(score), taken(target), groups.take(index), weight)
+        score, target, groups, *others = self
+        return Rows(taken(score), taken(target), groups.take(index), *map(taken, others))
+
+    def with_everyone(self) -> "Rows":
+        return self._replace(groups=self.groups.with_everyone())
 
     def weight_or_ones(self) -> Tensor:
-        return (
-            self.target.new_ones(1).expand_as(self.target) if self.weight is None else self.weight
-        )
+        return self._or_ones(self.weight)
+
+    def count_or_ones(self) -> Tensor:
+        return self._or_ones(self.count)
+
+    def weight_of_each(self) -> Tensor:
+        """``(N,)`` the weight of one of the row's observations."""
+        return self.weight_or_ones() if self.count is None else self.weight_or_ones() / self.count
+
+    def _or_ones(self, column: Tensor | None) -> Tensor:
+        return self.target.new_ones(1).expand(len(self.target)) if column is None else column
+
+    def observations(self) -> Tensor:
+        """``(G,)`` how many each group has."""
+        if self.count is None:
+            return self.groups.sizes()
+        return self.groups.totals(self.count.__getitem__).round().long()
 
     def group_weights(self) -> Tensor:
         """``(G,)`` each group's total weight."""
@@ -86,13 +128,18 @@ def scored_rows(
     groups: ArrayLike,
     weight: ArrayLike,
     ids: int | None = None,
+    *,
+    strict: bool = False,
 ) -> Given:
     """Checked arguments whose score is a probability; weights are scaled to a maximum of 1.
 
-    With a number of ``ids``, groups may be ``(N,)`` ids, and become membership.
+    With a number of ``ids``, groups may be ``(N,)`` ids, and become membership. Labels and
+    scores that look swapped are an error if ``strict``, and otherwise a warning.
     """
     given = given_rows(probs, target, groups, weight, ids)
-    check_values(*given, num_groups=ids or 0)
+    ends = check_values(*given, num_groups=ids or 0)[:2]
+    if given.score.dtype == torch.bool or ends == [0, 1]:
+        check_order(given.score, given.target, strict=strict)
     given = given._replace(groups=as_matrix(given.groups, ids)) if ids else given
     if given.weight is None or given.weight.numel() == 0:
         return given
@@ -111,13 +158,25 @@ def float64_rows(given: Given) -> Rows:
     )
 
 
-def counted_rows(given: Given) -> Rows:
-    """The rows whose weight is above 0."""
-    rows = float64_rows(given)
+def counted_rows(given: Given, count: ArrayLike = None, cluster: ArrayLike = None) -> Rows:
+    """The rows whose weight and count are above 0."""
+    rows, size, device = float64_rows(given), given.target.shape[0], given.target.device
+    if count is not None:
+        count = as_column(count, "count", size, device).double()
+        if not ((count == count.round()) & (count >= 0) & (count <= MAX_WEIGHT)).all():
+            raise ValueError(
+                f"count must hold whole numbers from 0 to {MAX_WEIGHT:g}; for how much a row "
+                "matters, rather than how many observations it stands for, use weight"
+            )
+        rows = rows._replace(weight=rows.weighted(count), count=count)
+    if cluster is not None:
+        rows = rows._replace(cluster=as_column(cluster_keys(cluster), "cluster", size, device))
     if rows.weight is not None and not rows.weight.all():
         rows = rows.take(rows.weight.nonzero()[:, 0])
     if rows.target.shape[0] == 0:
         raise ValueError("there are no rows, or none with a weight above 0")
+    if rows.cluster is not None:
+        rows = rows._replace(cluster=rows.cluster.unique(return_inverse=True)[1])
     return rows
 
 
@@ -132,3 +191,16 @@ def checked_logits(
     given = _aligned(logits, target, groups, weight, None)
     check_values(None, *given[1:], logits=given.score)
     return given
+
+
+def rows_to_fit(outputs: Tensor, logits: Tensor, columns: Columns) -> Rows:
+    """Checked rows whose score is the ``(N,)`` ``logits`` that a model's ``outputs`` give."""
+    given = _aligned(logits, columns.target, columns.groups, columns.weight, None)
+    rows = counted_rows(given, columns.count, columns.cluster)
+    signs = [*outputs.aminmax(), rise_with_score(rows.score, rows.target, rows.weight, rows.count)]
+    *ends, rise = check_values(None, *given[1:], logits=given.score, also=signs)[-3:]
+    is_column = outputs.shape.numel() == logits.shape[0]
+    check_logits(rows.score if is_column else outputs, rows.target, rows.weight, ends)
+    if rise < -BEYOND_DOUBT:
+        say(BACKWARDS, sure=False)
+    return rows

@@ -129,6 +129,10 @@ class Membership(Summable):
         taken = self.codes.gather(1, index.expand(self.codes.shape[0], -1))
         return type(self)(taken, self.num_groups)
 
+    def none(self) -> "Membership":
+        """The same rows in no groups."""
+        return Bits(self.codes.new_empty((0, self.rows), dtype=torch.uint8), 0)
+
     def sum_over_groups(self, values: Tensor) -> Tensor:
         """``(N,)`` sums of ``(G,)`` values over the groups that each row is in."""
         return self._over_groups(values, torch.sum)

@@ -152,7 +152,7 @@ class _Games:
         self, group: Tensor, cell: Tensor, move: Tensor, recall: Tensor, sign: Tensor
     ) -> None:
         """Move the cell's rows, and update the sums by what they lose and gain."""
-        (_, target, groups, _), cell = self.rows, cell.to(self.bins.dtype)[:, None]
+        target, groups, cell = self.rows.target, self.rows.groups, cell.to(self.bins.dtype)[:, None]
         # A comparison is several times quicker into its own dtype.
         inside = torch.eq(self.bins, cell, out=torch.empty_like(self.bins)).bool()
         chosen = select(inside.logical_and_(groups.columns(group)))

@@ -19,7 +19,7 @@ Ordered = Callable[[slice], tuple[Tensor, Tensor, Tensor | None]]
 
 def _in_order(rows: Rows) -> Ordered:
     """Non-negative floats sort as their bits do, and integers sort several times faster."""
-    logits, target, _, weight = rows
+    logits, target, weight = rows.score, rows.target, rows.weight
     if weight is None and can_look(target) and not in_blocks(_is_soft, target).any():
         # A 0/1 label rides in its key's last bit, so nothing has to be gathered afterwards.
         keys = sort_in_place(

@@ -4,9 +4,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchmc._ops.policy import allocate, row_blocks, surely_none
 from torchmc._solvers.newton import Problem, Quadratic, minimise
+
+_CERTAIN = 16.7  # the logit at which a float32 probability reaches 1
 
 
 def log_loss(logits: Tensor, target: Tensor, probs: Tensor) -> Tensor:
@@ -66,34 +69,67 @@ def fit_logistic(
     return minimise(_SumOverRows(of_block, blocks), torch.zeros_like(scale)) / scale
 
 
-def fit_softmax_scale(logits: Tensor, labelled: Tensor, weight: Tensor, infinity: Tensor) -> Tensor:
-    """The ``(1,)`` factor on ``(N, K)`` logits of least log loss; ``labelled`` is the label's."""
+def fit_softmax(
+    features_of: Callable[[Tensor], Tensor], logits: Tensor, labelled: Tensor, weight: Tensor
+) -> Tensor:
+    """``(P,)`` coefficients of least log loss for ``(P, n, K)`` features of ``(n, K)`` logits.
+
+    ``labelled`` is ``(P, N)``: the features of each row's label.
+    """
     weight = weight / weight.sum()
 
-    def of_block(factor: Tensor, block: slice) -> Quadratic:
-        scores, label = finite(logits[block].double(), infinity), labelled[block]
-        top = scores.amax(1)
-        below = scores - top[:, None]
-        log_probs = (below * factor).log_softmax(1)
-        loss = (below[:, 0] + top - label) * factor[0] - log_probs[:, 0]
+    def of_block(point: Tensor, block: slice) -> Quadratic:
+        features, label = features_of(logits[block].double()), labelled[:, block]
+        top = features.amax(2)
+        below, label = features - top[..., None], label - top
+        scores = (below * point[0, :, None, None]).sum(0)
+        log_probs = scores.log_softmax(1)
+        loss = scores[:, 0] - log_probs[:, 0] - point[0] @ label
         probs = log_probs.exp_()
         mean = torch.linalg.vecdot(probs, below)
-        spread = torch.linalg.vecdot(probs, below.sub_(mean[:, None]).square_())
-        sums = torch.stack([loss, mean + top - label, spread]) @ weight[block]
-        return sums[:1], sums[None, 1:2], sums[None, None, 2:]
+        below -= mean[..., None]
+        spread = torch.linalg.vecdot((probs * below)[:, None], below)
+        return tuple((each @ weight[block])[None] for each in (loss, mean - label, spread))  # type: ignore[return-value]
 
-    blocks = row_blocks(logits.shape[0], 4 * logits.shape[1], logits.device)
-    return minimise(_SumOverRows(of_block, blocks), weight.new_zeros(1, 1))[0]
+    blocks = row_blocks(logits.shape[0], 4 * logits.shape[1] * len(labelled), logits.device)
+    return minimise(_SumOverRows(of_block, blocks), weight.new_zeros(1, len(labelled)))[0]
 
 
-def infinity_stand_in(logits: Tensor) -> Tensor:
-    """The size given to infinite logits: past every finite one, and past float32's resolution."""
+def finite_and_infinite(logits: Tensor) -> Tensor:
+    """``(2, ...)`` the logits with 0 for infinite ones, and the signs of those."""
+    infinite = logits.abs() > 1e38
+    return torch.stack([logits.masked_fill(infinite, 0), logits.sign() * infinite])
 
-    def largest_finite(some: Tensor) -> Tensor:
-        return some.nan_to_num(posinf=0, neginf=0).abs_().max().double()
+
+def infinity_stand_in(logits: Tensor, fit_apart: Callable[[], Tensor]) -> Tensor:
+    """The size given to infinite logits: past every finite one, and what their labels bear out.
+
+    A share of no votes is not a probability of 0. If it were taken as nearly that, a few labels
+    against it would flatten the whole fit.
+
+    Args:
+        fit_apart: Gives the coefficients of :func:`finite_and_infinite`, first among others.
+    """
+
+    def largest(some: Tensor) -> Tensor:
+        return torch.stack([some.nan_to_num(posinf=0, neginf=0).abs_().max(), some.abs().max()])
 
     blocks = row_blocks(logits.shape[0], logits[0].numel(), logits.device)
-    return torch.stack([largest_finite(logits[block]) for block in blocks]).max().clamp(min=16.7)
+    of_finite, of_all = torch.stack([largest(logits[block]) for block in blocks]).amax(0).double()
+    most = of_finite.clamp(min=_CERTAIN)
+    if of_all <= 1e38:
+        return most
+    slope, size = fit_apart()[:2]
+    return torch.where(slope > 0, (size / slope).maximum(1.05 * of_finite).minimum(most), most)
+
+
+def binary_stand_in(logits: Tensor, target: Tensor, weight: Tensor, with_level: bool) -> Tensor:
+    """:func:`infinity_stand_in` for a straight line in ``(N,)`` logits."""
+
+    def features(some: Tensor) -> Tensor:
+        return pad(finite_and_infinite(some), (0, 0, 0, int(with_level)), value=1)
+
+    return infinity_stand_in(logits, lambda: fit_logistic(by_row(features, logits), target, weight))
 
 
 def finite(logits: Tensor, stand_in: Tensor | float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchmc import heads
 from torchmc._audit.auditing import audit
-from torchmc._audit.wording import comparison
+from torchmc._audit.printing import comparison
 from torchmc._errors.loss import mean_log_loss
 from torchmc.command.grouping import assign, declare, fit_groups
 from torchmc.command.outputs import refuse_overwriting, writing

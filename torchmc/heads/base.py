@@ -20,7 +20,7 @@ from torchmc._inputs.arguments import (
     shaped_groups,
 )
 from torchmc._inputs.faults import check_values, unusable_rows
-from torchmc._inputs.rows import Rows, checked_logits, counted_rows
+from torchmc._inputs.rows import Columns, Rows, rows_to_fit
 from torchmc._ops.policy import (
     can_look,
     has_float64,
@@ -55,6 +55,7 @@ class Head(nn.Module):
     uses_groups: bool = False
     smooth: bool = False  # then rounding a score cannot move it across a step
     table_names: ClassVar[tuple[str, ...]] = ()
+    later_tables: ClassVar[tuple[str, ...]] = ()  # which format 1 lacks, and loads as empty
     # Its length is the number of groups plus one, or 0 before fitting: a shape survives export.
     columns: Tensor
 
@@ -82,6 +83,8 @@ class Head(nn.Module):
         groups: ArrayLike = None,
         *,
         weight: ArrayLike = None,
+        count: ArrayLike = None,
+        cluster: ArrayLike = None,
     ) -> Self:
         """Fit on held-out rows, on the device of ``logits``, forgetting any earlier fit.
 
@@ -89,9 +92,11 @@ class Head(nn.Module):
             logits: ``(N,)``, ``(N, 1)`` or ``(N, 2)``; ``(N, K)`` for a multiclass head.
             target: ``(N,)`` labels, 0/1 or soft; class numbers for a multiclass head.
             groups: ``(N, G)`` membership. Global heads ignore it.
-            weight: ``(N,)`` non-negative row weights.
+            weight: ``(N,)`` how much each row counts. It may depend on the label.
+            count: ``(N,)`` how many independent observations each row stands for.
+            cluster: ``(N,)`` ids of any type. Rows that share one are not taken as independent.
         """
-        fit_together([self], logits, target, groups, weight=weight)
+        fit_together([self], logits, target, groups, weight=weight, count=count, cluster=cluster)
         return self
 
     def forward(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
@@ -217,10 +222,8 @@ class Head(nn.Module):
     def _read_logits(self, logits: Tensor) -> Tensor:
         return as_binary_logits(logits)
 
-    def _read_rows(
-        self, logits: Tensor, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
-    ) -> Rows:
-        return counted_rows(checked_logits(as_binary_logits(logits), target, groups, weight))
+    def _read_rows(self, logits: Tensor, columns: Columns) -> Rows:
+        return rows_to_fit(logits, as_binary_logits(logits), columns)
 
     def _store(self, tables: Tables, rows: Rows) -> None:
         for name, table in tables.items():
@@ -243,6 +246,9 @@ class Head(nn.Module):
         return super()._apply(move_only, recurse)
 
     def _load_from_state_dict(self, state_dict: Tables, prefix: str, *args: Any) -> None:
+        if prefix + "columns" in state_dict:
+            for name in self.later_tables:
+                state_dict.setdefault(prefix + name, state_dict[prefix + "columns"][:0])
         # The size of a table depends on the fit, so take it from what is loaded.
         with torch.inference_mode(False):
             for name, table in list(self.named_buffers(recurse=False)):
@@ -266,6 +272,8 @@ def fit_together(
     groups: ArrayLike = None,
     *,
     weight: ArrayLike = None,
+    count: ArrayLike = None,
+    cluster: ArrayLike = None,
 ) -> None:
     """Fit every head in place, those of one kind as a batch. An error changes none of them."""
     batches: dict[object, list[Head]] = {}
@@ -278,8 +286,10 @@ def fit_together(
         for batch in batches.values():
             first = batch[0]
             if (reading := (type(first)._read_rows, first.uses_groups)) not in readings:
-                used = groups if first.uses_groups else None
-                readings[reading] = first._read_rows(logits, target, used, weight)
+                columns = Columns(
+                    target, groups if first.uses_groups else None, weight, count, cluster
+                )
+                readings[reading] = first._read_rows(logits, columns)
             rows = readings[reading]
             tables = first._solve_batch(batch, rows)
             solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]

@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from torchmc._errors.noise.model import traits_of
+from torchmc._errors.scale import Scale
 from torchmc._inputs.arguments import name_groups
 from torchmc._inputs.rows import Rows
+from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.cells import nearest_node
+from torchmc._ops.policy import in_blocks
 from torchmc._solvers.splines.corrections import Corrections, corrected_logits, fit_corrections
+from torchmc._solvers.splines.evidence import as_evidence
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
+from torchmc._solvers.splines.partitions import Partitions, find_partitions, with_unknown_as_average
 from torchmc.heads.base import Head, Tables
 
 if TYPE_CHECKING:
@@ -29,7 +35,8 @@ class Adjustments:
     Attributes:
         names: The groups.
         rows: ``(G,)`` calibration rows in each.
-        scores: ``(T,)`` globally calibrated scores: 0, 0.1, ..., 1.
+        scores: ``(T,)`` globally calibrated scores: 0, 0.1, ..., 1 or, for a rare outcome, equal
+            steps of log odds.
         shift: ``(G, T)`` mean change in probability of the group's rows nearest each score,
             from all the groups that they are in; NaN where it has none.
         counts: ``(G, T)`` how many rows that is.
@@ -66,7 +73,7 @@ class GroupSplines(Head):
     """A rising curve for everyone, then a smooth correction for each group, as its rows justify.
 
     How far to trust each group is estimated from the same rows, so there are no settings and no
-    validation set. Without groups it keeps the ranking.
+    validation set. A higher score never gives a lower probability in the same groups.
 
     >>> rural = (torch.arange(2000) < 500)[:, None]
     >>> logits, target = torch.zeros(2000), torch.where(rural[:, 0], 0.8, 0.5)
@@ -76,11 +83,16 @@ class GroupSplines(Head):
     """
 
     uses_groups = smooth = True
-    table_names = ("global_knots", "global_values", *Corrections._fields, "moved_rows", "moved_by")
+    table_names = (
+        *("global_knots", "global_values", *Corrections._fields, *Partitions._fields),
+        *("moved_rows", "moved_by", "moved_at"),
+    )
+    later_tables = ("above", *Partitions._fields, "moved_at")
     global_knots: Tensor
     global_values: Tensor
     moved_rows: Tensor
     moved_by: Tensor
+    moved_at: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,39 +102,53 @@ class GroupSplines(Head):
         self._check_ready(self.moved_by)
         if group_names is None and self.groups is not None:
             group_names = self.groups.names
-        counts = self.moved_rows.cpu()
-        scores = torch.arange(counts.shape[1], device=counts.device).double() / (
-            counts.shape[1] - 1
-        )
+        counts, scores = self.moved_rows.cpu(), self.moved_at.cpu()
+        if not len(scores):
+            scores = torch.arange(counts.shape[1], device=counts.device).double() / 10
         names = name_groups(group_names, self.num_groups)
         shift = self.moved_by.cpu().masked_fill(counts == 0, math.nan)
         return Adjustments(names, counts.sum(1), scores, shift, counts)
 
     def _solve(self, rows: Rows) -> Tables:
-        (knots,), (values,) = fit_global_curves(rows)
+        rows = as_outcomes(rows)
+        evidence, noise = as_evidence(rows, traits_of(rows))
+        (knots,), (values,) = fit_global_curves(evidence)
         logits = global_logits(rows.score, knots, values)
-        corrections, corrected = fit_corrections(rows._replace(score=logits))
-
-        def moves(block: slice) -> tuple[Tensor, Tensor]:
-            before, weight = logits[block].sigmoid(), rows.weight_or_ones()[block]
-            change = (corrected[block].sigmoid() - before) * weight
-            amounts = torch.stack([torch.ones_like(before), weight, change])
-            return nearest_node(before, _EXPLAINED_SCORES), amounts
-
-        sums = logits.new_zeros(3, rows.groups.num_groups, _EXPLAINED_SCORES)
-        counts, mass, change = rows.groups.add_sums(sums, moves)
+        corrections, corrected = fit_corrections(evidence._replace(score=logits), noise)
         return {
             "global_knots": knots,
             "global_values": values,
             **corrections._asdict(),
-            "moved_rows": counts.long(),
-            "moved_by": torch.where(counts > 0, change / mass, 0),
+            **find_partitions(rows)._asdict(),
+            **_moves(rows._replace(score=in_blocks(torch.sigmoid, logits)), corrected),
         }
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         logits = global_logits(logits, self.global_knots, self.global_values)
-        corrections = Corrections(*[getattr(self, name) for name in Corrections._fields])
-        return corrected_logits(logits, groups, corrections).sigmoid()
+        corrections, partitions = (
+            [getattr(self, name) for name in kind._fields] for kind in (Corrections, Partitions)
+        )
+        member = with_unknown_as_average(groups, Partitions(*partitions))
+        return corrected_logits(logits, member, Corrections(*corrections)).sigmoid()
 
     def _numbers_a_row(self, logits: Tensor) -> int:
         return 32 + self.num_groups // 2
+
+
+def _moves(rows: Rows, corrected: Tensor) -> Tables:
+    """What ``explain`` shows, from globally calibrated probabilities and the final logits."""
+    scale = Scale(rows)
+
+    def spread(block: slice) -> tuple[Tensor, Tensor]:
+        part = rows.take(block)
+        change = part.weighted(corrected[block].sigmoid() - part.score)
+        amounts = torch.stack([part.count_or_ones(), part.weight_or_ones(), change])
+        return nearest_node(scale.drawn(part.score), _EXPLAINED_SCORES), amounts
+
+    sums = corrected.new_zeros(3, rows.groups.num_groups, _EXPLAINED_SCORES)
+    counts, mass, change = rows.groups.add_sums(sums, spread)
+    return {
+        "moved_rows": counts.round().long(),
+        "moved_by": torch.where(counts > 0, change / mass, 0),
+        "moved_at": scale.mesh(_EXPLAINED_SCORES),
+    }

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchmc._inputs.rows import Rows
 from torchmc._ops.policy import in_blocks
-from torchmc._solvers.logistic import by_row, finite, fit_logistic, infinity_stand_in
+from torchmc._solvers.logistic import binary_stand_in, by_row, finite, fit_logistic
 from torchmc.heads.base import Head, Tables
 
 
@@ -13,7 +13,7 @@ def smoothed_target(rows: Rows) -> Tensor:
     """Platt's targets, which keep a fit finite on separable rows."""
     count, positives = rows.target.new_full((), len(rows.target)), rows.target.sum()
     if rows.weight is not None:  # normalised weights must not count as no data
-        scale = rows.weight.mean().clamp(max=1)
+        scale = (rows.weight.sum() / rows.count_or_ones().sum()).clamp(max=1)
         count, positives = rows.weight.sum() / scale, rows.weight @ rows.target / scale
     low, high = 1 / (count - positives + 2), (positives + 1) / (positives + 2)
     return in_blocks(lambda target: torch.lerp(low, high, target), rows.target)
@@ -43,12 +43,14 @@ class PlattScaling(Head):
         return finite(logits, infinity) if infinity.shape[0] else logits.sigmoid()
 
     def _solve(self, rows: Rows) -> Tables:
-        infinity = infinity_stand_in(rows.score).repeat(int(not self.settings["on_probabilities"]))
+        labels, infinity = (smoothed_target(rows), rows.weight_or_ones()), rows.target[:0]
+        if not self.settings["on_probabilities"]:
+            infinity = binary_stand_in(rows.score, *labels, with_level=True)[None]
         features = by_row(
             lambda logits: torch.stack([self._feature(logits, infinity), torch.ones_like(logits)]),
             rows.score,
         )
-        coefficients = fit_logistic(features, smoothed_target(rows), rows.weight_or_ones())
+        coefficients = fit_logistic(features, *labels)
         return {"coefficients": coefficients, "infinity": infinity}
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torchmc.heads.base import Head
 if TYPE_CHECKING:
     from torchmc.groups import Groups
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def is_built_in(kind: type) -> bool:

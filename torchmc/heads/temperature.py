@@ -1,22 +1,23 @@
 """Temperature scaling (Guo et al., 2017), for two classes and for many."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from torchmc._inputs.arguments import ArrayLike
 from torchmc._inputs.classes import as_class_logits, at_label, class_target
-from torchmc._inputs.rows import Rows, checked_logits, counted_rows
+from torchmc._inputs.rows import Columns, Rows, checked_logits, counted_rows
+from torchmc._inputs.slips import BACKWARDS, check_logits, say
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.logistic import (
+    binary_stand_in,
     by_row,
     finite,
+    finite_and_infinite,
     fit_logistic,
-    fit_softmax_scale,
+    fit_softmax,
     infinity_stand_in,
 )
 from torchmc.heads.base import Head, Tables
@@ -55,6 +56,9 @@ class TemperatureScaling(Head):
         divisor = self.settings["temperature"]
         return {"divisor": like.new_full((), divisor), "infinity": like.new_full((), 1e30)}
 
+    def _stand_in(self, rows: Rows) -> Tensor:
+        return binary_stand_in(rows.score, rows.target, rows.weight_or_ones(), with_level=False)
+
     def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
         features = by_row(lambda logits: finite(logits, infinity)[None], rows.score)
         return fit_logistic(features, rows.target, rows.weight_or_ones())
@@ -62,14 +66,10 @@ class TemperatureScaling(Head):
     def _solve(self, rows: Rows) -> Tables:
         if self.settings["temperature"] is not None:
             return self._fixed_tables(rows.target)
-        infinity = infinity_stand_in(rows.score)
+        infinity = self._stand_in(rows)
         factor = self._best_factor(rows, infinity)[0]
         if factor < 0:
-            warnings.warn(
-                "the scores rank the labels backwards, so the best temperature ignores them; "
-                "check which class is the positive one",
-                stacklevel=5,
-            )
+            say(BACKWARDS, sure=False)
         return {"divisor": 1 / factor.maximum(1e-4 / infinity), "infinity": infinity}
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
@@ -103,23 +103,30 @@ class MulticlassTemperatureScaling(TemperatureScaling):
     def _read_logits(self, logits: Tensor) -> Tensor:
         return as_class_logits(logits)
 
-    def _read_rows(
-        self, logits: Tensor, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
-    ) -> Rows:
-        """Rows whose target is the label's logit, which is all that the loss needs of it."""
+    def _read_rows(self, logits: Tensor, columns: Columns) -> Rows:
+        """Rows whose target is both parts of the label's logit: all that the loss needs of it."""
         logits = as_class_logits(logits)
-        labelled = in_blocks(
-            lambda logits, target: at_label(logits.double().clamp(-1e300, 1e300), target),
-            logits,
-            class_target(target, logits),
-            width=logits.shape[1],
-        )
-        given = checked_logits(logits, torch.zeros_like(labelled), None, weight)
-        return counted_rows(given._replace(target=labelled))
+
+        def of_label(logits: Tensor, target: Tensor) -> Tensor:
+            if target.shape[1] == 1:
+                return finite_and_infinite(at_label(logits, target).double()).T
+            parts = finite_and_infinite(logits.double())
+            return torch.stack([at_label(part, target) for part in parts], 1)
+
+        target = class_target(columns.target, logits)
+        labelled = in_blocks(of_label, logits, target, width=2 * logits.shape[1])
+        given = checked_logits(logits, torch.zeros_like(labelled[:, 0]), None, columns.weight)
+        check_logits(logits)
+        return counted_rows(given._replace(target=labelled), columns.count, columns.cluster)
+
+    def _stand_in(self, rows: Rows) -> Tensor:
+        columns = rows.score, rows.target.T, rows.weight_or_ones()
+        return infinity_stand_in(rows.score, lambda: fit_softmax(finite_and_infinite, *columns))
 
     def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
-        labelled = finite(rows.target, infinity)
-        return fit_softmax_scale(rows.score, labelled, rows.weight_or_ones(), infinity)
+        labelled = rows.target[:, 0] + rows.target[:, 1] * infinity
+        columns = rows.score, labelled[None], rows.weight_or_ones()
+        return fit_softmax(lambda logits: finite(logits, infinity)[None], *columns)
 
     @classmethod
     def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchmc._inputs.arguments import ArrayLike, result_dtype
+from torchmc._inputs.arguments import result_dtype
 from torchmc._inputs.classes import as_class_logits, is_right, top_logit
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import Columns, Rows, rows_to_fit
 from torchmc._ops.policy import has_float64, working_device
 from torchmc.heads.base import Head, Tables
 
@@ -72,12 +72,10 @@ class TopLabel(Head):
     def _batch_key(self) -> tuple[object, ...]:
         return type(self.head), self.head._batch_key()
 
-    def _read_rows(
-        self, logits: Tensor, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
-    ) -> Rows:
+    def _read_rows(self, logits: Tensor, columns: Columns) -> Rows:
         confidence = self._read_logits(logits)
-        right = is_right(logits, target, torch.float64)
-        return self.head._read_rows(confidence, right, groups, weight)
+        right = is_right(logits, columns.target, torch.float64)
+        return rows_to_fit(logits, confidence, columns._replace(target=right))
 
     @classmethod
     def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:

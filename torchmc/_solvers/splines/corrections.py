@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc._inputs.arguments import with_everyone
 from torchmc._inputs.rows import Rows
 from torchmc._ops.cells import add_cell_sums, empty_sums, gram_sums
-from torchmc._ops.membership import as_numbers
 from torchmc._ops.policy import HOST, allocate, moved, row_blocks
 from torchmc._solvers.newton import minimise
 from torchmc._solvers.splines.knots import (
@@ -31,11 +29,12 @@ from torchmc._solvers.splines.likelihood import (
     find_cells,
     on_intervals,
 )
-from torchmc._solvers.splines.posterior import Posterior, label_noise, label_variances
+from torchmc._solvers.splines.posterior import Posterior
 from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, Tiers, on_a_grid
 
 _BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
 _MOST_PAIRS = 32  # part of the file format: see Corrections
+_LEAST_SLOPE = 0.01
 _PAIR_SURPRISE = 4.0  # in standard errors
 
 
@@ -45,47 +44,58 @@ class Corrections(NamedTuple):
     Term t is the rows in both groups ``pairs[t]``; column G of the groups is everyone. Everyone
     comes first, then at most 32 true pairs, then single groups. ``curves`` is ``(T, K)``: the
     value at the first of the ``(K,)`` ``knots``, then the rise to each next.
+
+    Where a row's terms together would make its logit fall over an interval, it is lifted to rise
+    slightly there. ``above`` is the ``(K - 1,)`` share of the calibration rows that such a lift
+    raises, which is taken off all so that the mean stays. Without it nothing is lifted.
     """
 
     pairs: Tensor
     knots: Tensor
     curves: Tensor
+    above: Tensor
 
 
-def corrected_logits(logits: Tensor, groups: Tensor, corrections: Corrections) -> Tensor:
-    pairs, knots, curves = corrections
-    columns, leading = with_everyone(groups), 1 + _MOST_PAIRS
+def corrected_logits(logits: Tensor, member: Tensor, corrections: Corrections) -> Tensor:
+    """``member`` is ``(N, G)`` membership as numbers."""
+    pairs, knots, curves, above = corrections
+    columns, leading = pad(member, (0, 1), value=1), 1 + _MOST_PAIRS
     one, other = (columns.gather(1, pairs[:leading, i].expand(logits.shape[0], -1)) for i in (0, 1))
-    own = as_numbers(one & other, curves.dtype) @ curves[:leading]
+    own = torch.where(pairs[:leading, 0] == pairs[:leading, 1], one, one * other) @ curves[:leading]
     if pairs.shape[0] > leading:
-        by_group = curves.new_zeros(groups.shape[1], curves.shape[1])
+        by_group = curves.new_zeros(member.shape[1], curves.shape[1])
         by_group = by_group.index_put((pairs[leading:, 0],), curves[leading:])
-        own = own + as_numbers(groups, curves.dtype) @ by_group
-    return logits + own[:, 0] + (own[:, 1:] * along(logits, knots)).sum(1)
+        own = own + member @ by_group
+    level, rises = own[:, 0], own[:, 1:]
+    if above.shape[0]:
+        lift = ((knots[:-1] - knots[1:]) * (1 - _LEAST_SLOPE) - rises).relu()
+        level, rises = level - (lift * above).sum(1), rises + lift
+    return logits + level + (rises * along(logits, knots)).sum(1)
 
 
-def fit_corrections(rows: Rows) -> tuple[Corrections, Tensor]:
-    """Corrections to globally calibrated logits, and the ``(N,)`` logits that result."""
-    if rows.weight is not None:  # make the weights sum to the effective number of rows
-        weight = rows.weight / rows.weight.max()
-        rows = rows._replace(weight=weight.mul_(weight.sum() / (weight @ weight)))
+def fit_corrections(rows: Rows, noise: Tensor) -> tuple[Corrections, Tensor]:
+    """Corrections to globally calibrated logits, and the ``(N,)`` logits before any lift.
+
+    The weights and the ``(G + 1,)`` noise are those of :func:`as_evidence`.
+    """
     weight = rows.weight_or_ones()
     mass, edges, sizes = moved(HOST, *histogram(rows.score, weight), rows.group_weights())
     mesh = place_knots(mass, edges, knot_count(mass.sum(), 6, 0.15, most=14))
     at_knots, scale = (part[None] for part in smooth_basis(mesh))
     joint, apart = _stages(sizes / mass.sum(), rows.groups.disjoint_runs())
 
+    above = 1 - mesh.mass.cumsum(0)[:-1]
     basis, tiers = on_intervals(at_knots), on_a_grid(_BELIEF, scale)
-    sent = iter(moved(rows.score.device, *basis, *tiers, mesh.knots, *joint, *apart))
+    sent = iter(moved(rows.score.device, *basis, *tiers, mesh.knots, above, *joint, *apart))
     basis, tiers = Basis(*islice(sent, len(basis))), Tiers(*islice(sent, len(tiers)))
-    fit = _Fit(rows, next(sent), basis, tiers)
+    fit, above = _Fit(rows, noise, next(sent), basis, tiers), next(sent)
     for number, groups in enumerate(islice(sent, len(joint))):
         fit.add_overlapping(groups, with_pairs=number == 0)
     for groups in sent:
         fit.add_disjoint(groups)
     if apart:  # once groups are told apart, everyone's curve is steeper than it was over them all
         fit.add_overlapping(groups[:0], with_pairs=False)
-    return fit.corrections(), fit.logits
+    return Corrections(torch.cat(fit.terms), fit.knots, fit.curves(), above), fit.logits
 
 
 def _stages(share: Tensor, runs: list[range]) -> tuple[list[Tensor], list[Tensor]]:
@@ -104,8 +114,11 @@ def _stages(share: Tensor, runs: list[range]) -> tuple[list[Tensor], list[Tensor
 class _Fit:
     """The curves so far. Each set of groups is fitted to what the earlier ones leave."""
 
-    def __init__(self, rows: Rows, knots: Tensor, basis: Basis, tiers: Tiers) -> None:
-        self.rows, self.knots, self.basis, self.tiers = rows, knots, basis, tiers
+    def __init__(
+        self, rows: Rows, noise: Tensor, knots: Tensor, basis: Basis, tiers: Tiers
+    ) -> None:
+        self.rows, self.noise = rows, noise
+        self.knots, self.basis, self.tiers = knots, basis, tiers
         self.logits, self.intervals = rows.score, knots.shape[0] - 1
         self.interval = allocate(knots, *rows.score.shape, dtype=torch.int64)
         self.reach = allocate(knots, *rows.score.shape)
@@ -114,9 +127,9 @@ class _Fit:
         self.terms = [self.interval.new_full((1, 2), rows.groups.num_groups)]
         self.coefficients = [torch.zeros_like(knots)[None]]
 
-    def corrections(self) -> Corrections:
+    def curves(self) -> Tensor:
         values = torch.cat(self.coefficients) @ self.basis.at_knots[0].T
-        return Corrections(torch.cat(self.terms), self.knots, pad(values, (1, 0)).diff())
+        return pad(values, (1, 0)).diff()
 
     def add_overlapping(self, groups: Tensor, with_pairs: bool) -> None:
         """Fit ``groups`` jointly and perhaps again, with the pairs of them that are still off."""
@@ -125,29 +138,49 @@ class _Fit:
         pattern = self.rows.groups.sum_over_groups(bits)
         cell, blocks = find_cells(pattern, self.interval, len(groups), self.intervals)
         placed, terms = self._placed(cell), groups[:, None].expand(-1, 2)
-        moments = _moments(placed, self.logits, blocks.member[:, 0].numel())
+        weight = empty_sums(self.knots, 1, blocks.member[:, 0].numel())
+        add_cell_sums(weight, cell, self.rows.weight_or_ones())
         start = self.knots.new_zeros(len(place), self.intervals + 1)
-        likelihood, point = self._jointly(placed, blocks, moments, start)
+        likelihood, point = self._jointly(placed, blocks, weight, terms, start)
         logits = likelihood.logits(point)
-        if with_pairs and len(pairs := _interacting(placed, logits, blocks, likelihood.shares)):
+        if with_pairs and len(pairs := self._interacting(likelihood, logits, groups)):
             both = blocks.member[:, pairs[:, 0]] & blocks.member[:, pairs[:, 1]]
             blocks = blocks._replace(member=torch.cat([both, blocks.member], 1))
             start = pad(point.view_as(start), (0, 0, len(pairs), 0))
-            likelihood, point = self._jointly(placed, blocks, moments, start)
-            logits, terms = likelihood.logits(point), torch.cat([groups[pairs], terms])
+            terms = torch.cat([groups[pairs], terms])
+            likelihood, point = self._jointly(placed, blocks, weight, terms, start)
+            logits = likelihood.logits(point)
         coefficients = likelihood.coefficients(point)
         self.coefficients[0] += coefficients[-1]
         self._keep(terms, coefficients[:-1], logits)
 
     def _jointly(
-        self, placed: Placed, blocks: Blocks, moments: Tensor, start: Tensor
+        self, placed: Placed, blocks: Blocks, weight: Tensor, terms: Tensor, start: Tensor
     ) -> tuple[Together, Tensor]:
-        by_block = blocks.by_block(moments[:2])
-        totals = [(by_block[some] @ member.mT).sum(0) for some, member in blocks.chunks()]
-        mass, squares = torch.stack(totals).sum(0).clamp(min=1e-12)
-        likelihood = Together(placed, blocks, self.basis, mass)
-        prior = Shrinkage(self.tiers, (_noise(moments) * squares / mass)[None], True)
+        by_block = blocks.by_block(weight)
+        totals = [(by_block[some] @ member.mT).sum((0, 1)) for some, member in blocks.chunks()]
+        likelihood = Together(placed, blocks, self.basis, torch.stack(totals).sum(0))
+        noise = torch.cat([self.noise[terms].amax(1), self.noise[-1:]])
+        prior = Shrinkage(self.tiers, noise[None], True)
         return likelihood, minimise(Posterior(likelihood, prior), start.view(1, -1))
+
+    def _interacting(self, fitted: Together, logits: Tensor, groups: Tensor) -> Tensor:
+        """``(P, 2)`` pairs of ``groups`` whose shared rows are off by more than chance allows."""
+        blocks, count = fitted.blocks, len(groups)
+        moments = _moments(fitted.rows, logits, blocks.member[:, 0].numel())
+        residual, variance = blocks.by_block(moments).split(1, 1)
+        sums = logits.new_zeros(2, count, count)
+        for some, member in blocks.chunks():
+            centred = member[:, :-1] - fitted.shares[:, None]
+            sums[0] += gram_sums(centred, residual[some]).sum((0, 1))
+            sums[1] += gram_sums(centred.square_(), variance[some]).sum((0, 1))
+        noise = self.noise[groups].maximum(self.noise[groups, None])
+        surprise = (sums[0].abs() / (sums[1] * noise + 0.25).sqrt()).triu(1).flatten()
+        strongest = surprise.round(decimals=4).sort(descending=True, stable=True)
+        found = strongest.indices[
+            : min(int((strongest.values > _PAIR_SURPRISE).sum()), _MOST_PAIRS)
+        ]
+        return torch.stack([found // count, found % count], 1)
 
     def add_disjoint(self, groups: Tensor) -> None:
         """Fit any number of ``groups`` that share no row, each with a Hessian of its own."""
@@ -156,8 +189,7 @@ class _Fit:
         numbers = groups.new_zeros(self.rows.groups.num_groups).scatter_(0, groups, from_end)
         term = count - self.rows.groups.sum_over_groups(numbers)  # `count` for a row in none
         placed = self._placed(self.interval.add(term, alpha=self.intervals))
-        moments = _moments(placed._replace(cell=term), self.logits, count + 1)
-        prior = Shrinkage(self.tiers, (_noise(moments) * moments[1] / moments[0])[None, :-1], False)
+        prior = Shrinkage(self.tiers, self.noise[groups][None], False)
         likelihood = Apart(placed, self.basis)
         start = self.knots.new_zeros(1, count * (self.intervals + 1))
         point = minimise(Posterior(likelihood, prior), start)
@@ -173,34 +205,14 @@ class _Fit:
 
 
 def _moments(rows: Placed, logits: Tensor, cells: int) -> Tensor:
-    """``(6, cells)`` weighted sums: of 1, the weight, the two label variances, the residual, and
-    the weight times the residual's variance.
-    """
-    sums = empty_sums(logits, 6, cells)
+    """``(2, cells)`` weighted sums of the residual, and of its variance."""
+    sums = empty_sums(logits, 2, cells)
     for block in row_blocks(logits.shape[0], 8, logits.device):
-        probs, target = logits[block].sigmoid(), rows.target[block]
-        ones = torch.ones_like(probs)
-        weight = ones if rows.weight is None else rows.weight[block]
-        variance = torch.addcmul(probs, probs, probs, value=-1).mul_(weight)
-        amounts = [ones, weight, *label_variances(probs, target), target - probs, variance]
-        add_cell_sums(sums, rows.cell[block], torch.stack(amounts).mul_(weight))
+        probs = logits[block].sigmoid()
+        amounts = torch.stack(
+            [rows.target[block] - probs, torch.addcmul(probs, probs, probs, value=-1)]
+        )
+        add_cell_sums(
+            sums, rows.cell[block], amounts if rows.weight is None else amounts * rows.weight[block]
+        )
     return sums
-
-
-def _noise(moments: Tensor) -> Tensor:
-    return label_noise(*moments[2:4].sum(1))
-
-
-def _interacting(rows: Placed, logits: Tensor, blocks: Blocks, share: Tensor) -> Tensor:
-    """``(P, 2)`` pairs of groups whose shared rows are off by more than chance would allow."""
-    moments, count = _moments(rows, logits, blocks.member[:, 0].numel()), share.shape[0]
-    residual, variance = blocks.by_block(moments[4:]).split(1, 1)
-    sums = logits.new_zeros(2, count, count)
-    for some, member in blocks.chunks():
-        centred = member[:, :-1] - share[:, None]
-        sums[0] += gram_sums(centred, residual[some]).sum((0, 1))
-        sums[1] += gram_sums(centred.square_(), variance[some]).sum((0, 1))
-    surprise = (sums[0].abs() / (sums[1] * _noise(moments) + 0.25).sqrt()).triu(1).flatten()
-    strongest = surprise.round(decimals=4).sort(descending=True, stable=True)
-    found = strongest.indices[: min(int((strongest.values > _PAIR_SURPRISE).sum()), _MOST_PAIRS)]
-    return torch.stack([found // count, found % count], 1)

@@ -19,7 +19,7 @@ from torchmc._solvers.splines.knots import (
     smooth_basis,
 )
 from torchmc._solvers.splines.likelihood import Apart, Placed, on_intervals
-from torchmc._solvers.splines.posterior import Posterior, label_noise, label_variances
+from torchmc._solvers.splines.posterior import Posterior
 from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
 
 _BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
@@ -39,45 +39,37 @@ def global_logits(logits: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     return in_blocks(lambda some: interpolate(squash(some), knots, values), logits)
 
 
-def fit_global_curves(rows: Rows, folds: int = 1) -> tuple[Tensor, ...]:
+def fit_global_curves(rows: Rows, fold: Tensor | None = None, folds: int = 1) -> tuple[Tensor, ...]:
     """``(folds, K)`` knots and strictly rising values of the calibrated logit on the squashed one.
 
-    With several folds, row i is in fold ``i % folds``, and each fold's curve is fitted to the
-    other folds. Only the pools leave the device: the rest is work the size of the parameters.
+    A weight of 1 is one observation's worth. Given each row's ``fold``, each fold's curve is fitted
+    to the others. Only the pools leave the device: the rest is work the size of the parameters.
     """
-    pools = _pool_by_score(rows, folds).to(HOST)
+    pools = _pool_by_score(rows, fold, folds).to(HOST)
     if folds > 1:
-        pools = (1 - torch.eye(folds, dtype=pools.dtype, device=HOST)) @ pools
+        # Where one fold has every row, its own rows give it knots, and no evidence.
+        pools = (1 - (1 - 1e-12) * torch.eye(folds, dtype=pools.dtype, device=HOST)) @ pools
     return moved(rows.score.device, *_fit_to_pools(pools))
 
 
-def _pool_by_score(rows: Rows, folds: int) -> Tensor:
-    """``(6, folds, cells)`` sums over rows this close in score: all that a curve needs."""
+def _pool_by_score(rows: Rows, fold: Tensor | None, folds: int) -> Tensor:
+    """``(3, folds, cells)`` sums over rows this close in score: all that a curve needs."""
     low, high = squash(torch.stack(rows.score.aminmax()))
-    heaviest = 1 if rows.weight is None else rows.weight.max()
-    sums = empty_sums(rows.score, 6, folds * _POOLS)
+    sums = empty_sums(rows.score, 3, folds * _POOLS)
     for block in row_blocks(rows.score.shape[0], 16, sums.device):
         part = rows.take(block)
-        position, weight = squash(part.score), part.weight_or_ones() / heaviest
+        position = squash(part.score)
         cell = equal_cells(position, low, high, _POOLS)
-        if folds > 1:
-            cell.add_(
-                torch.arange(block.start, block.stop, device=cell.device) % folds, alpha=_POOLS
-            )
-        variances = label_variances(position.sigmoid(), part.target)
-        values = torch.stack([torch.ones_like(weight), weight, position, part.target, *variances])
-        add_cell_sums(sums, cell, values.mul_(weight))
+        if fold is not None:
+            cell.add_(fold[block], alpha=_POOLS)
+        values = torch.stack([torch.ones_like(position), position, part.target])
+        add_cell_sums(sums, cell, part.weighted(values))
     return sums.unflatten(1, (folds, _POOLS))
 
 
 def _fit_to_pools(pools: Tensor) -> tuple[Tensor, Tensor]:
-    mass, squares, position, target, observed, softness = pools[..., pools[0].any(0)]
-    observations = mass.sum(1, keepdim=True) / squares.sum(1, keepdim=True)
-    noise = label_noise(*((x * observations).sum(1, keepdim=True) for x in (observed, softness)))
-    # A pool that only other folds use has no weight, and is put at the mean.
-    middle = position.sum(1, keepdim=True) / mass.sum(1, keepdim=True)
-    position, target = torch.where(mass > 0, position / mass, middle), (target / mass).nan_to_num()
-    weight = mass * observations
+    weight, position, target = pools[..., pools[0].any(0)]
+    position, target = position / weight, target / weight
 
     count = knot_count(weight.sum(1).mean(), 12, 0.2, most=40)
     knots, _ = mesh = place_knots(*histogram(position, weight), count)
@@ -86,7 +78,9 @@ def _fit_to_pools(pools: Tensor) -> tuple[Tensor, Tensor]:
     cell = interval + (count - 1) * torch.arange(len(knots), device=HOST)[:, None]
     placed = Placed(*(column.flatten() for column in (cell, reach, position, target, weight)))
     likelihood = Apart(placed, on_intervals(basis))
-    prior = Shrinkage(on_a_grid(_BELIEF, scale), noise, ends_with_everyone=False)
+    prior = Shrinkage(
+        on_a_grid(_BELIEF, scale), torch.ones_like(knots[:, :1]), ends_with_everyone=False
+    )
     base_rate = (((weight * target).sum(1) + 0.5) / (weight.sum(1) + 1)).logit()
     flat = torch.linalg.solve(basis, (base_rate[:, None] - knots)[..., None])[..., 0]
     point = minimise(Posterior(likelihood, prior), flat)

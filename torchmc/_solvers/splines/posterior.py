@@ -11,16 +11,6 @@ from torchmc._solvers.splines.shrinkage import Shrinkage
 _ROUNDING = 1e-6  # of a Hessian that was multiplied in float32, which must stay positive
 
 
-def label_variances(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's squared residual, and what its label being 0 or 1 would add to that."""
-    return (target - probs).square_(), torch.addcmul(target, target, target, value=-1)
-
-
-def label_noise(observed: Tensor, softness: Tensor) -> Tensor:
-    """The labels' variance over that of 0/1 labels, from the sums of those two."""
-    return ((observed + 1) / (observed + 1 + softness)).clamp(min=0.01)
-
-
 class Posterior(Problem):
     """The log loss plus the prior's penalty. The prior is estimated anew at every step."""
 

@@ -1,0 +1,60 @@
+"""Audits as tables of plain text."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from torchmc._audit.findings import Finding, cells, columns_of, decimals_of, findings, worst_groups
+
+if TYPE_CHECKING:
+    from torchmc._audit.results import Audit
+
+_MOST_COMPARED = 20
+
+
+def _wrapped(audit: "Audit") -> str:
+    return textwrap.fill(audit.summary, 100, break_on_hyphens=False)
+
+
+def _name(group: Finding) -> str:
+    return group.name if group.name.isprintable() else repr(group.name)
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    """Lines with a name on the left, figures in columns, and a remark at the end."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), remark]).rstrip()
+        for name, *figures, remark in table
+    ]
+
+
+def report(audit: "Audit") -> str:
+    """A table of the groups, then the summary."""
+    columns, decimals = columns_of(audit), decimals_of(audit)
+    table, culprits = [["group", *columns.values(), ""]], {c.name for c in audit.culprits}
+    for row in findings(audit):
+        remark = "off" if row.flagged else "off if recalibrated" * (row.name in culprits)
+        table.append([_name(row), *cells(row, columns, decimals), remark])
+    return "\n".join([*_aligned(table), "", _wrapped(audit)])
+
+
+def comparison(before: "Audit", after: "Audit") -> str:
+    """The worst groups and everyone, in two audits of the same rows; then both verdicts."""
+    headings = ["mean before", "after", "observed", "smECE before", "after", "noise floor"]
+    table, shown = [["group", "rows", *headings, ""]], worst_groups([before, after], _MOST_COMPARED)
+    pairs, decimals = list(zip(findings(before), findings(after), strict=True)), decimals_of(after)
+    remarks = {(1, 0): "was off", (1, 1): "still off", (0, 1): "now off"}
+    for old, new in (pairs[index] for index in [*shown, -1]):
+        rows, mean, observed, smece = cells(
+            old, ["rows", "mean_score", "observed_rate", "smece"], decimals
+        )
+        new_mean, *errors = cells(new, ["mean_score", "smece", "noise_floor"], decimals)
+        remark = remarks.get((old.flagged, new.flagged), "")
+        table.append([_name(old), rows, mean, new_mean, observed, smece, *errors, remark])
+    lines = _aligned(table)
+    if hidden := len(pairs) - 1 - len(shown):
+        lines.append(f"({hidden:,} more groups have smaller errors or no rows.)")
+    lines.append("The noise floor is the smECE that a calibrated model would show on these rows.")
+    for when, audit in (("before", before), ("after", after)):
+        lines += ["", f"Verdict {when}: {audit.verdict}", _wrapped(audit)]
+    return "\n".join(lines)

@@ -1,0 +1,156 @@
+"""What an audit returns."""
+
+import os
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from torchmc._audit import printing, wording
+from torchmc._audit.findings import EVERYONE
+from torchmc._errors.reliability import Reliability
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Verdict = Literal["leave", "recalibrate", "multicalibrate", "undecided"]
+
+
+class Culprit(NamedTuple):
+    """A group that one correction for everyone would leave wrong, and its figures after that.
+
+    ``bias`` is its mean score minus outcome. The few that are ``named`` do not repeat one another.
+    """
+
+    name: str
+    smece: float
+    bias: float
+    error: float
+    named: bool
+
+
+class Gain(NamedTuple):
+    """What the head did whose probabilities were audited."""
+
+    log_loss_before: float
+    log_loss_after: float
+    reads_groups: bool
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Findings:
+    """What was measured: ``(G,)`` tensors for the groups, or scalars for everyone.
+
+    Attributes:
+        count: Observations with a weight above 0.
+        noise_floor: The mean smECE of a perfectly calibrated model on these rows.
+        noise_ceiling: Its 95th percentile.
+        p_value: Adjusted across groups; NaN for an empty group.
+        detectable: A shift in the outcome rate smaller than this could have gone unseen.
+        flagged: Significant, and with an ``error`` past the tolerance.
+        events: The weighted sum of the labels.
+        expected: The weighted sum of the scores.
+        error: The smECE or, for a rare outcome, the smECE on that outcome's own scale.
+        recalibrated_score: The mean score after one correction for everyone, and
+        recalibrated_error: the error after it. Both are NaN unless something is flagged.
+    """
+
+    count: Tensor
+    mean_score: Tensor
+    observed_rate: Tensor
+    ece: Tensor
+    smece: Tensor
+    noise_floor: Tensor
+    noise_ceiling: Tensor
+    p_value: Tensor
+    detectable: Tensor
+    flagged: Tensor
+    events: Tensor
+    expected: Tensor
+    error: Tensor
+    recalibrated_score: Tensor
+    recalibrated_error: Tensor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Audit(Findings):
+    """The result of :func:`torchmc.audit`: each group's :class:`Findings`, and a verdict.
+
+    Attributes:
+        overall: The findings for the whole population.
+        classes: Those for the rows predicted as each of ``class_names``, if that was known.
+        reliability: The curves of the groups, the predicted classes and, last, everyone.
+        culprits: The groups that are still off after a global recalibration, worst first.
+        tolerance: The error that was too small to act on.
+        rare: The rarer outcome's rate is under 10%.
+        backwards: The higher the score, the rarer label 1 is.
+        rows_needed: For ``"undecided"``, about how many rows like these would decide.
+        gain: What a head did, where these are known to be its probabilities.
+    """
+
+    names: list[str]
+    overall: Findings
+    class_names: list[str]
+    classes: Findings
+    reliability: Reliability
+    verdict: Verdict
+    culprits: list[Culprit]
+    alpha: float
+    tolerance: float
+    soft_labels: bool
+    weighted: bool
+    top_label: bool
+    rare: bool
+    backwards: bool
+    rows_needed: int | None
+    gain: Gain | None = None
+
+    @property
+    def summary(self) -> str:
+        """The verdict, and what to do about it, in plain words."""
+        return wording.summary(self)
+
+    def records(self) -> list[dict[str, Any]]:
+        """The findings as plain values: for each group, each predicted class, and last everyone."""
+        columns = {
+            field.name: [
+                *getattr(self, field.name).tolist(),
+                *getattr(self.classes, field.name).tolist(),
+                getattr(self.overall, field.name).item(),
+            ]
+            for field in fields(Findings)
+        }
+        return [
+            {"group": name, **{key: values[index] for key, values in columns.items()}}
+            for index, name in enumerate([*self.names, *self.class_names, EVERYONE])
+        ]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The :meth:`records` as a table."""
+        import pandas as pd
+
+        return pd.DataFrame(self.records())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the curves, ready for JSON: NaN becomes None."""
+        *groups, overall = (
+            {key: None if value != value else value for key, value in record.items()}
+            for record in self.records()
+        )
+        keys = ("verdict", "summary", "alpha", "tolerance", "soft_labels", "top_label")
+        return {
+            **{key: getattr(self, key) for key in (*keys, "backwards", "rows_needed")},
+            "culprits": [culprit._asdict() for culprit in self.culprits],
+            "overall": overall,
+            "groups": groups[: len(self.names)],
+            "classes": groups[len(self.names) :],
+        }
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page: the verdict, errors against noise, and diagrams."""
+        from torchmc._audit.report import write_html
+
+        write_html(self, path)
+
+    def __repr__(self) -> str:
+        return printing.report(self)

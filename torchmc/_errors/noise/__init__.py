@@ -1,0 +1,1 @@
+"""How much the residuals of calibrated scores vary, on rows as they really are."""

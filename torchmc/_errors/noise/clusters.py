@@ -1,0 +1,105 @@
+"""Design effects: how many times the variance of independent rows that of clustered ones is.
+
+A group's own is the sum of its clusters' squared residuals over that of its rows'. With few
+clusters or few events that says little, so it leans on the one that everyone's correlation r
+implies: ``1 + r (m - 1)``, where m is the effective size of the group's part of a cluster.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc._inputs.rows import Rows
+from torchmc._ops.cells import add_cell_sums
+from torchmc._ops.policy import HOST, at_a_time
+
+HALF_TRUSTED = 10  # observations at which a group's own estimate counts as much as everyone's
+
+
+class DesignEffects(NamedTuple):
+    of_rows: Tensor  # (N,)
+    of_groups: Tensor  # (G,)
+    doubt: Tensor  # (G,) one over the degrees of freedom
+
+
+def leaning_on(pooled: Tensor, own: Tensor, trust: Tensor) -> Tensor:
+    """A group's own variance, raised toward the pooled one as far as it is not to be trusted."""
+    return own.maximum(torch.lerp(pooled, own, trust))
+
+
+def design_effects(rows: Rows, variance: Tensor, squares: Tensor, events: Tensor) -> DesignEffects:
+    """
+    Args:
+        rows: Their last group is everyone.
+        variance: ``(N,)`` of each row's residual, if its observations were independent.
+        squares: ``(G,)`` sums of the observations' squared residuals.
+        events: ``(G,)`` how many events' worth that is.
+    """
+    assert rows.cluster is not None
+    spread = (variance * rows.count_or_ones()).sqrt()
+    observed, together, fourth, alone = _cluster_sums(rows, variance, spread)
+    size = (together / alone).nan_to_num(1).clamp(min=1)
+    # Two levels were fitted to the clusters' residuals.
+    clusters = (together.square() / fourth).nan_to_num(1)
+    freedom = (clusters - 2).clamp(min=0.5)
+    own = (observed / squares).nan_to_num(0, 0) * (clusters / freedom).clamp(max=2)
+
+    correlation = ((own[-1] - 1) / (size[-1] - 1).clamp(min=1e-9)).clamp(0, 1)
+    # Until a few clusters have had an event, a cluster's rows might all share one label.
+    seen = freedom.minimum(events / own.clamp(min=1))
+    correlation = correlation + (1 - correlation) / (1 + seen[-1].square())
+    pooled = 1 + correlation * (size - 1)
+    seen = freedom.minimum(events / pooled)
+    trust = seen / (seen + HALF_TRUSTED)
+    doubt = (trust.square() / freedom).maximum(1 / freedom[-1]) * (1 - 1 / size).square()
+
+    sums = add_cell_sums(
+        spread.new_zeros(2, len(spread)), rows.cluster, torch.stack([spread, variance])
+    )
+    of_clusters = 1 + correlation * ((sums[0].square() / sums[1]).nan_to_num(1) - 1)
+    return DesignEffects(
+        of_clusters[rows.cluster], leaning_on(pooled, own, trust).clamp(min=1), doubt
+    )
+
+
+def _cluster_sums(rows: Rows, variance: Tensor, spread: Tensor) -> Tensor:
+    """``(4, G)`` sums over clusters: of the squared residual, the summed spread to the powers 2
+    and 4, and the variance.
+
+    Residuals at high and at low scores are each centred within the group, so that a true error is
+    not taken for correlation. A cluster can be off in both alike, or be overconfident, so the
+    larger of their sum and their difference counts.
+    """
+    response = rows.weighted(rows.score * (1 - rows.score) + 1e-12)
+    is_high = rows.score > response @ rows.score / response.sum()
+    halves = torch.stack([~is_high, is_high])
+    residual = rows.weighted(rows.target - rows.score)
+    values = torch.cat([halves * residual, halves * response, spread[None], variance[None]])
+    totals = rows.groups.totals(lambda block: values[:, block])
+    shift = (totals[:2] / totals[2:4]).nan_to_num()
+    sums = totals.new_zeros(4, rows.groups.num_groups)
+    for group, of_cluster in _by_group_and_cluster(rows, values[:5]):
+        low, high = of_cluster[:2] - shift[:, group] * of_cluster[2:4]
+        square = of_cluster[4].square()
+        terms = low.square() + high.square(), 2 * low * high, square, square.square()
+        add_cell_sums(sums, group, torch.stack(terms))
+    return torch.stack([sums[0] + sums[1].abs(), sums[2], sums[3], totals[5]])
+
+
+def _by_group_and_cluster(rows: Rows, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of ``(P,)`` groups and ``(V, P)`` sums, one for each cluster that a group meets."""
+    assert rows.cluster is not None
+    cluster, order = rows.cluster.sort(stable=True)
+    lists, values = rows.groups.take(order).member_lists(), values[:, order]
+    sizes = torch.tensor([len(members) for members in lists], device=HOST)
+    batch = sizes.cumsum(0) // at_a_time(4, order.device)
+    first = 0
+    for some in sizes.split(batch.unique_consecutive(return_counts=True)[1].tolist()):
+        row = torch.cat(lists[first : first + len(some)])
+        group = first + torch.repeat_interleave(some.to(row.device), output_size=len(row))
+        keys, pair = (group * len(order) + cluster[row]).unique_consecutive(return_inverse=True)
+        sums = values.new_zeros(len(values), len(keys))
+        yield keys // len(order), sums.index_add_(1, pair, values.index_select(1, row))
+        first += len(some)

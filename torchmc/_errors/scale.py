@@ -1,0 +1,74 @@
+"""The outcome's own scale: how rare it is, and axes on which scores near 0 and 1 stay apart."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchmc._inputs.rows import Rows
+from torchmc._ops.cells import add_cell_sums, empty_sums
+from torchmc._ops.policy import in_blocks, row_blocks
+
+RARE = 0.1  # an outcome with a lower rate is judged as if it were magnified to this one
+_FARTHEST, _CELLS = 20.0, 4000  # logits are told apart to 0.01
+_OFF_AXIS = 0.001  # the share of the scores beyond each end of a log-odds axis
+
+
+def logit_cell(probs: Tensor, cells: int) -> Tensor:
+    """Each score's cell among equal ones of log odds."""
+    position = probs.logit().add_(_FARTHEST).mul_(cells / (2 * _FARTHEST))
+    return position.clamp_(0, cells - 1).long()
+
+
+class Scale:
+    """What some rows' outcomes and probabilities say about the scale to judge them on.
+
+    Attributes:
+        rate: The rate of the rarer outcome. If that never happened, the rate that was predicted.
+        zoom: 1 for a common outcome, and otherwise its rate over ``RARE``.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        sums, totals = empty_sums(rows.score, 2, _CELLS), rows.score.new_zeros(2)
+        for block in row_blocks(rows.score.shape[0], 8, sums.device):
+            part = rows.take(block)
+            mass = part.weight_or_ones()
+            amounts = torch.stack([mass, (1 - part.score).mul_(part.score).mul_(mass)])
+            add_cell_sums(sums, logit_cell(part.score, _CELLS), amounts)
+            totals += part.weighted(torch.stack([part.target, part.score])).sum(1)
+        # A good model of a rare outcome has nearly all rows at one end, and the events elsewhere.
+        share = (sums / sums.sum(1, keepdim=True)).nanmean(0)
+        below = share.cumsum(0)
+        self._rank = below - share / 2
+        ends = torch.stack([(below < _OFF_AXIS).sum(), (below < 1 - _OFF_AXIS).sum() + 1])
+        ends = ends.double() * (2 * _FARTHEST / _CELLS) - _FARTHEST
+        observed, predicted, low, high = torch.cat([totals / sums[0].sum(), ends]).tolist()
+        rates = (min(rate, 1 - rate) for rate in (observed, predicted))
+        self.rate = next((rate for rate in rates if rate > 1e-12), 1 / (rows.score.shape[0] + 1))
+        self.zoom = min(self.rate / RARE, 1)
+        usual = math.copysign(math.log(1 / self.rate - 1), observed - 0.5)
+        self._low, self._high = min(low, usual - 1.5), max(high, usual + 1.5)
+        # Scores far beyond the outcome's rate would leave no room for those that matter.
+        self._low, self._high = (
+            max(self._low, min(usual, 0) - 5),
+            min(self._high, max(usual, 0) + 5),
+        )
+
+    @property
+    def is_rare(self) -> bool:
+        return self.zoom < 1
+
+    def rank(self, probs: Tensor) -> Tensor:
+        """Each score's place in [0, 1]: the mean share of the weight and the variance below it."""
+        return in_blocks(lambda some: self._rank.take(logit_cell(some, _CELLS)), probs)
+
+    def drawn(self, probs: Tensor) -> Tensor:
+        """Each score's place in [0, 1] on a diagram, which for a rare outcome is in log odds."""
+        if not self.is_rare:
+            return probs
+        return probs.logit().sub_(self._low).div_(self._high - self._low).clamp_(0, 1)
+
+    def mesh(self, nodes: int) -> Tensor:
+        """The scores at equal steps along a diagram."""
+        steps = torch.arange(nodes, dtype=torch.float64, device=self._rank.device) / (nodes - 1)
+        return (self._low + steps * (self._high - self._low)).sigmoid() if self.is_rare else steps

@@ -1,0 +1,42 @@
+"""Divide rows so that a cluster stays whole, and a counted row acts as its observations would."""
+
+import torch
+from torch import Tensor
+
+from torchmc._inputs.rows import Rows
+
+
+def as_outcomes(rows: Rows) -> Rows:
+    """Each row of several observations as one of its positives and one of its negatives."""
+    if rows.count is None:
+        return rows
+    is_rate = (rows.count > 1) & (rows.target.frac() > 0)
+    shares = torch.stack([1 - rows.target, rows.target]).where(is_rate, 0)
+    shares[0].masked_fill_(~is_rate, 1)
+    rows, label = _divided(rows, shares * rows.count)
+    # A count of one and a label between 0 and 1 is a soft label, and stays.
+    was_rate = is_rate.expand(2, -1).T[shares.T > 0]
+    return rows._replace(target=torch.where(was_rate, label, rows.target))
+
+
+def in_folds(rows: Rows, folds: int) -> tuple[Rows, Tensor]:
+    """The rows and their ``(N,)`` folds, dealt in turn: by cluster, or else by observation."""
+    place = torch.arange(rows.target.shape[0], device=rows.target.device)
+    if rows.cluster is not None:
+        first = torch.zeros_like(place).scatter_reduce_(
+            0, rows.cluster, place, "amin", include_self=False
+        )[rows.cluster]
+        return rows, ((first == place).cumsum(0) - 1)[first] % folds
+    if rows.count is None:
+        return rows, place % folds
+    fold = torch.arange(folds, device=place.device)[:, None]
+    ends = torch.nn.functional.pad(rows.count.cumsum(0), (1, 0))
+    dealt = (ends / folds).floor() + (ends % folds - fold).clamp(0, 1)
+    return _divided(rows, dealt.diff())
+
+
+def _divided(rows: Rows, counts: Tensor) -> tuple[Rows, Tensor]:
+    """A row for each entry above 0 of ``(parts, N)`` counts, and the part that it is."""
+    row, part = (counts.T > 0).nonzero().T
+    rows, count = rows.take(row), counts[part, row]
+    return rows._replace(weight=rows.weight_of_each() * count, count=count), part
