@@ -1,13 +1,17 @@
 """One small simulated table, and the many ways in which people save it."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+from zipfile import ZipFile
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 
 
 def clean_frame(rows=40, seed=0):
@@ -57,6 +61,34 @@ def json_lines(frame, between="\n"):
     return (between.join(json.dumps(row) for row in frame.to_dict("records")) + "\n").encode()
 
 
+def zipped(files):
+    stored = io.BytesIO()
+    with ZipFile(stored, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return stored.getvalue()
+
+
+def from_r(frame, delimiter, corner=()):
+    """As write.table, or with an empty name in the corner as write.csv."""
+    rows = [[str(name), *row] for name, row in enumerate(frame.to_numpy().tolist(), start=1)]
+    edit = lambda _: [[*corner, *frame], *rows]  # noqa: E731
+    return delimited(frame, delimiter, edit=edit, quoting=csv.QUOTE_NONNUMERIC)
+
+
+def arrow(frame, new=pa.ipc.new_file):
+    table, stored = pa.Table.from_pandas(frame), io.BytesIO()
+    with new(stored, table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+    return stored.getvalue()
+
+
+def aligned(frame):
+    """As psql prints a result, less its count of rows."""
+    lines = [" " + " | ".join(f"{c:>12}" for c in row) for row in [frame, *frame.to_numpy()]]
+    return "\n".join([lines[0], "+".join(["-" * 14] * frame.shape[1]), *lines[1:], ""]).encode()
+
+
 def shouting(frame):
     return frame.rename(columns=lambda name: f" {name.upper().replace(' ', '_')} ")
 
@@ -87,6 +119,22 @@ FORMS = {
     "index.csv": lambda f: f.to_csv().encode(),
     "notes.csv": lambda f: delimited(f.assign(note='two\r\nlines, "quoted"')),
     "packed.csv.gz": lambda f: gzip.compress(delimited(f)),
+    "PACKED.CSV.GZ": lambda f: gzip.compress(delimited(f)),
+    "packed.csv.bz2": lambda f: bz2.compress(delimited(f)),
+    "packed.csv.xz": lambda f: lzma.compress(delimited(f)),
+    "packed.csv.zip": lambda f: zipped({"t.csv": delimited(f)}),
+    "mac.ZIP": lambda f: zipped({"t/": b"", "t/t.csv": delimited(f), "__MACOSX/._t.csv": b"\0"}),
+    "packed.jsonl.xz": lambda f: lzma.compress(json_lines(f)),
+    "write.table.txt": lambda f: from_r(f, " "),
+    "write.table.tsv": lambda f: from_r(f, "\t"),
+    "write.table.csv": lambda f: from_r(f, ","),
+    "write.csv": lambda f: from_r(f, ",", corner=[""]),
+    "psql.txt": aligned,
+    "array.json": lambda f: f.to_json(orient="records").encode(),
+    "indented.json": lambda f: b"\n" + f.to_json(orient="records", indent=2).encode(),
+    "clean.feather": arrow,
+    "category.arrow": lambda f: arrow(shouting(f.astype({"team": "category"}))),
+    "stream.arrow": lambda f: arrow(f, pa.ipc.new_stream),
     "clean.parquet": lambda f: f.to_parquet(),
     "text.parquet": lambda f: shouting(f.astype({"team": "category"})).to_parquet(row_group_size=7),
     "clean.jsonl": json_lines,

@@ -1,8 +1,10 @@
+import lzma
+
 import openpyxl
 import pandas as pd
 import pytest
 
-from tests.tables.forms import FORMS, clean_frame, save, workbook
+from tests.tables.forms import FORMS, clean_frame, save, workbook, zipped
 from torchmc.tables import TableError, read_table
 
 
@@ -60,6 +62,30 @@ def test_an_exact_name_wins_over_a_loose_one(read):
     assert read("Age,age\n1,2\n", "age") == {"age": [2]}
 
 
+@pytest.mark.parametrize(("delimiter", "columns"), [(" ", "ab"), (",", "ab"), ("\t", "")])
+def test_row_names_without_quotes_are_read_with_a_warning(read, delimiter, columns):
+    with pytest.warns(UserWarning, match="header is one cell short"):
+        found = read("a b\n1 0.5 x\n2 0.25 y\n".replace(" ", delimiter), *columns)
+    assert (found["a"], found["b"]) == ([0.5, 0.25], ["x", "y"])
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('"p"\n"1" 0.5\n"2" 1\n', {"Unnamed: 0": [1, 2], "p": [0.5, 1]}),
+        ('"p"\n"Al" 0.5\n"Bo" 1.5\n', {"Unnamed: 0": ["Al", "Bo"], "p": [0.5, 1.5]}),
+        ("full name\nAnn Lee\nBo Ray\n", {"full name": ["Ann Lee", "Bo Ray"]}),
+        ("March\nname,2024\nAnn,1\nBo,2\n", {"name": ["Ann", "Bo"], "2024": [1, 2]}),
+    ],
+)
+def test_row_names_and_spaces_are_told_from_what_resembles_them(read, content, expected):
+    assert read(content) == expected
+
+
+def test_one_column_with_decimal_commas_has_no_row_names(read):
+    assert read("p\n1,5\n2,5\n", "p") == {"p": [1.5, 2.5]}
+
+
 def test_json_lines_may_lack_keys_and_mix_types(read):
     lines = '{"a": 1.234, "b": "x"}\n{"a": "1,5"}\n{"b": 7, "a": null}'
     assert read(lines, name="t.jsonl") == {"a": [1.234, 1.5, None], "b": ["x", None, "7"]}
@@ -104,7 +130,18 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
         ("t.xlsx", "a,b\n1,2", "cannot be read"),
         ("t.parquet", clean_frame().to_parquet()[:-20], "cannot be read"),
         ("t.jsonl", '{"a": 1, "b": 2}\n\n{"a": 1,', "row 3: expected one JSON object"),
-        ("t.json", '[{"a": 1, "b": 2}]', "row 1: expected one JSON object"),
+        ("t.json", '[{"a": 1, "b": 2}, [1, 2]]', "row 2: expected one JSON object"),
+        ("t.json", '[{"a": 1, "b": 2},\n{"a"', "expected one JSON object.*line 2"),
+        ("t.json", '{"a": {"0": 1}, "b": {"0": 2}}', 'orient="records"'),
+        ("t.json", "[]", "no column 'a'"),
+        ("t.csv.xz", "a,b\n1,2", "cannot be read"),
+        ("t.csv.xz", lzma.compress(b"a,b\n1,2")[:-9], "cannot be read"),
+        ("t.csv.zip", "a,b\n1,2", "cannot be read"),
+        ("t.zip", zipped({"x.csv": b"", "y.csv": b""}), "one file.*'x.csv', 'y.csv'.*unpack"),
+        ("t.xlsx.zip", zipped({"t.xlsx": workbook(clean_frame())}), "unpack this file"),
+        ("t.feather", "a,b\n1,2", "cannot be read"),
+        ("t.csv", "a,b\n0,5,1\n0,25,0", "row 2: this row has 3 cells"),
+        ("t.txt", '"a" "b" "c"\n1 2 3\n1  3', "row 3: this row has 2 cells"),
     ],
     ids=lambda value: value if isinstance(value, str) else "bytes",
 )

@@ -42,6 +42,7 @@ def test_every_form_gains_a_column_and_keeps_the_rest(tmp_path, form):
         ),
         ("\ufeffp;x\n0,5;é\n1;NA\n", "\ufeffp;x;new\n0,5;é;0,25\n1;NA;1,0\n"),
         ("p,x,y\n0.5\n1,a,b,,\n", "p,x,y,new\n0.5,,,0.25\n1,a,b,1.0,,\n"),
+        ('"p" "x"\n"1" 0.5 "a b"\n"2" 1 NA\n', '"p" "x" new\n"1" 0.5 "a b" 0.25\n"2" 1 NA 1.0\n'),
         ("p\n0.5\n1\n", "p,new\n0.5,0.25\n1,1.0\n"),
         ("p\n0,5\n1\n", "p;new\n0,5;0,25\n1;1,0\n"),
     ],
@@ -63,6 +64,13 @@ def test_json_lines_keep_their_bytes(tmp_path):
     (tmp_path / "t.jsonl").write_bytes((line % "").encode())
     written = extend(tmp_path / "t.jsonl", ["p"], [0.25], 'a"b').read_bytes().decode()
     assert written == line % ', "a\\"b": 0.25'
+
+
+def test_a_json_array_keeps_its_bytes(tmp_path):
+    text = '[\r\n {"p": 0.50, "x": {"y": "}{"}%s\r\n },{"p":1%s}\r\n]'
+    (tmp_path / "t.json").write_bytes((text % ("", "")).encode())
+    written = extend(tmp_path / "t.json", ["p"], [0.25, 1]).read_bytes().decode()
+    assert written == text % (', "new": 0.25', ', "new": 1.0')
 
 
 @pytest.mark.parametrize("spark", [False, True])

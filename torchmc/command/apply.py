@@ -9,18 +9,14 @@ from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_scores
 from torchmc.heads import Head, load
 from torchmc.tables import TableError, open_table
-from torchmc.tables.formats import format_of
+from torchmc.tables.formats import refuse_other_format
 from torchmc.tables.header import loose
 
 
 def run(options: Namespace) -> int:
     """Copy a file with one more column."""
     refuse_overwriting([options.output], [options.file, options.head])
-    if format_of(options.output) != format_of(options.file):
-        raise ValueError(
-            f"{options.output}: the copy keeps the format of {options.file}, "
-            f"so its name must end in {format_of(options.file)!r}"
-        )
+    refuse_other_format(options.output, options.file)
     if not options.column.strip():
         raise ValueError("--column needs a name")
     head = load(options.head)

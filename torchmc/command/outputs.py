@@ -8,14 +8,19 @@ from pathlib import Path
 
 def refuse_overwriting(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
     """Refuse an output that is an input or another output, under any name or link."""
-    taken = [path for path in inputs if path is not None]
+    # The shell may have opened a file as standard input.
+    taken = [Path("/dev/stdin") if str(path) == "-" else path for path in filter(None, inputs)]
     for output in filter(None, outputs):
+        if str(output) == "-":
+            raise ValueError("results are not written to standard output; name a file")
         if output.exists() and not output.is_file():
             raise ValueError(f"{output}: this is not an ordinary file; give the name of one")
         for other in taken:
             linked = output.exists() and other.exists() and output.samefile(other)
             if linked or output.resolve() == other.resolve():
                 raise ValueError(f"{output}: writing this would replace {other}; use another name")
+            if other.is_dir() and output.resolve().is_relative_to(other.resolve()):
+                raise ValueError(f"{output}: this would become part of {other}; write it elsewhere")
         taken.append(output)
 
 

@@ -1,4 +1,4 @@
-"""Turn the cells of a row-by-row format into columns."""
+"""Turn the typed cells of a file into columns."""
 
 import datetime
 from collections.abc import Sequence
@@ -27,3 +27,14 @@ def as_column(values: Sequence[Any]) -> pa.ChunkedArray:
     ):
         return pa.chunked_array([[v and float(v) for v in present]], pa.float64())
     return pa.chunked_array([[as_text(value) for value in values]], pa.string())
+
+
+def encoded(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text as a dictionary, which marks it as the file's own type and not a number in disguise."""
+    is_category = pa.types.is_dictionary(cells.type)
+    kind = cells.type.value_type if is_category else cells.type
+    if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+        return cells
+    if is_category:
+        return cells.cast(pa.dictionary(pa.int32(), pa.large_string(), cells.type.ordered))
+    return cells.cast(pa.large_string()).dictionary_encode()

@@ -1,8 +1,9 @@
-"""CSV and TSV."""
+"""CSV, TSV and other delimited text."""
 
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,44 +12,68 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from torchmc.tables.footer import COMPARED_ROWS, is_rule, without_footer
 from torchmc.tables.header import SEARCHED_ROWS, find_header, locate
 from torchmc.tables.numbers import file_mark
 from torchmc.tables.results import inert
-from torchmc.tables.table import Table, TableError
+from torchmc.tables.row_names import has_row_names
+from torchmc.tables.table import FOOTER_HINT, Table, TableError, place
 from torchmc.tables.text import TextFile
 
 _BATCH_ROWS = 512  # short batches die young, which spares the garbage collector
 
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
-    """Read the wanted columns as text. Title rows and empty rows are passed over."""
+    """Read the wanted columns as text. Titles, empty rows and a footer are passed over."""
     csv.field_size_limit(2**31 - 1)
     file = TextFile(path)
-    delimiter, header_index = _find_layout(file, wanted)
+    delimiter, header_index, row_names = _find_layout(file, wanted)
     reader = _reader(file.lines(), delimiter)
     header: list[str] = next(islice(reader, header_index, None), [])
+    header = [""] * row_names + header
     positions = locate(path, header, wanted)
+    if row_names and not next(islice(file.lines(), header_index + 1, None)).startswith('"'):
+        # Without R's quotes, the name that the header lacks could be another.
+        warnings.warn(
+            f"{place(path)}: the header is one cell short, so each row's first cell is taken for "
+            "its name, as R writes it; if that is wrong, add the missing name to the header",
+            stacklevel=2,
+        )
     if not wanted:  # a delimiter at the end of each line makes no column
         last = max((index for index, name in enumerate(header) if name.strip()), default=0)
         positions = {name: index for name, index in positions.items() if index <= last}
     needed = max(positions.values(), default=0) + 1
     width = max(needed, len(header))
+    if delimiter == " ":  # an empty cell leaves no trace, and shifts those after it
+        needed = width
 
     chunks: dict[str, list[pa.Array]] = {name: [] for name in positions}
-    numbers, seen = [np.empty(0, dtype=np.int64)], header_index + 1
-    while batch := list(islice(reader, _BATCH_ROWS)):
-        filled = np.flatnonzero(list(map(bool, map(str.strip, map("".join, batch)))))
-        numbers.append(filled + seen + 1)
-        seen += len(batch)
-        if len(filled) < len(batch):
-            batch = [batch[index] for index in filled]
+    numbers = []
+
+    def keep(batch: list[list[str]], numbered: np.ndarray) -> None:
+        numbers.append(numbered)
         if set(map(len, batch)) != {width}:
-            _refuse_ragged(path, batch, numbers[-1], needed, width)
+            _refuse_ragged(path, batch, numbered, needed, width)
         columns = list(zip(*batch, strict=False))
         for name, position in positions.items() if batch else ():
             chunks[name].append(pa.array(columns[position], pa.string()))
+
+    # The last rows are held back, since they may be a footer.
+    held: list[list[str]] = []
+    held_numbers, seen = np.empty(0, dtype=np.int64), header_index + 1
+    while batch := list(islice(reader, _BATCH_ROWS)):
+        if seen == header_index + 1 and is_rule(batch[0]):
+            batch[0] = []
+        filled = np.flatnonzero(list(map(bool, map(str.strip, map("".join, batch)))))
+        held += batch if len(filled) == len(batch) else [batch[index] for index in filled]
+        held_numbers = np.concatenate([held_numbers, filled + seen + 1])
+        seen += len(batch)
+        keep(held[:-COMPARED_ROWS], held_numbers[:-COMPARED_ROWS])
+        held, held_numbers = held[-COMPARED_ROWS:], held_numbers[-COMPARED_ROWS:]
     if reader.line_num > seen:
         _refuse_open_quote(path, file, delimiter, width)
+    end = without_footer(path, held, held_numbers.tolist())
+    keep(held[:end], held_numbers[:end])
     rows = np.concatenate(numbers)
     cells = {name: pa.chunked_array(parts, pa.string()) for name, parts in chunks.items()}
 
@@ -57,7 +82,7 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
         added = (repr(value).replace(".", mark) for value in map(float, values))
         title = (header_index + 1, _quoted(inert(name), delimiter))
         pending = chain([title], zip(rows, added, strict=True))
-        file.write(target, _extended(file, delimiter, width, pending))
+        file.write(target, _extended(file, delimiter, width, row_names, pending))
 
     table = Table(path, header, cells, rows, write_with, semicolons=delimiter == ";")
     return table
@@ -67,16 +92,25 @@ def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> An
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _find_layout(file: TextFile, wanted: Sequence[str]) -> tuple[str, int]:
-    """The delimiter under which the wanted names appear, and the index of their row."""
+def _find_layout(file: TextFile, wanted: Sequence[str]) -> tuple[str, int, bool]:
+    """The delimiter that shows the wanted names, their row's index, and if rows have names."""
     top = list(islice(file.lines(), SEARCHED_ROWS))
+    quoted = all(line.startswith('"') for line in top[:2])
     layouts = []
-    for delimiter in ",;\t|":
+    for delimiter in ",;\t| ":
         rows = list(_reader(top, delimiter))
         found, index = find_header(rows, wanted)
-        width = len(rows[index]) if rows else 0
-        regular = sum(len(row) >= width and not any(row[width:]) for row in rows)
-        layouts.append(((found, width > 1, regular, width), delimiter, index))
+        # With no name to go by, a row of data fills more cells than R's header does.
+        is_data = not found and rows and any(re.fullmatch(r"-?[\d.,]+", c) for c in rows[index])
+        start = 0 if is_data else index
+        row_names = len(rows) > 1 and has_row_names(rows[start], rows[start + 1 :], quoted)
+        index = start if row_names else index
+        width = len(rows[index]) + row_names if rows else 0
+        regular = row_names + sum(len(row) >= width and not any(row[width:]) for row in rows)
+        likeness = (found, width > 1, regular, width)
+        if delimiter == " " and not any(re.match(r'"[^"]*" +[^\s,;|]', line) for line in top[:2]):
+            likeness = (found, False, -1, 0)  # short of R's quotes, spaces are a last resort
+        layouts.append((likeness, delimiter, index, row_names))
     return max(layouts, key=lambda layout: layout[0])[1:]
 
 
@@ -87,7 +121,7 @@ def _refuse_ragged(
         if len(row) < needed or "".join(row[width:]).strip():
             hint = "; put quotes around values that hold the delimiter" * (len(row) > width)
             problem = f"this row has {len(row)} cells, and the header has {width}{hint}"
-            raise TableError(path, problem, row=number)
+            raise TableError(path, problem + FOOTER_HINT * (len(row) < width), row=number)
 
 
 def _refuse_open_quote(path: Path, file: TextFile, delimiter: str, width: int) -> None:
@@ -121,12 +155,13 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def _extended(
-    file: TextFile, delimiter: str, width: int, cells: Iterator[tuple[int, str]]
+    file: TextFile, delimiter: str, width: int, row_names: bool, cells: Iterator[tuple[int, str]]
 ) -> Iterator[str]:
     """The file's own lines, with one more cell at the end of each numbered row."""
     lines = file.lines()
     reader, consumed = _reader(file.lines(), delimiter), 0
     due, cell = next(cells)
+    header_number = due
     for number, row in enumerate(reader, start=1):
         record = "".join(islice(lines, reader.line_num - consumed))
         consumed = reader.line_num
@@ -136,7 +171,8 @@ def _extended(
             if len(row) > width:  # empty cells past the header: the new one goes before them
                 kept = body.rsplit(delimiter, len(row) - width)[0]
                 body, ending = kept, record[len(kept) :]
-            record = body + delimiter * max(1, width - len(row) + 1) + cell + ending
+            lacking = 0 if row_names and number == header_number else width - len(row)
+            record = body + delimiter * max(1, lacking + 1) + cell + ending
             due, cell = next(cells, (0, ""))
         yield record
 

@@ -11,20 +11,41 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchmc.tables.compression import COMPRESSED
 from torchmc.tables.numbers import as_text, holds_numbers, plain
-from torchmc.tables.table import Table, TableError
+from torchmc.tables.table import STANDARD_INPUT, Table, TableError, place
 
-_COMPRESSED = (".gz", ".bz2", ".zst")
 _READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonlines"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json_records"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".feather", ".arrow", ".arrows", ".ipc"), "feather"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls"), "workbook"),
 }
+_TEXT = ("delimited", "json_records")
+_ARCHIVES = (".zip", ".xz")  # not .gz or .zst, which may name the codec within a Parquet file
 
 
 def format_of(path: Path) -> str:
     """The suffix that names the format, before any that names a compression."""
-    return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def refuse_other_format(copy: Path, source: Path) -> None:
+    """Refuse a name for a copy of ``source`` that would misstate what the copy holds."""
+    reader = _reader_of(source)
+    suffix = ".parquet" if reader == "parquet_folder" else format_of(source)
+    # Standard input and scores.zip name no format, so any name for delimited text will do.
+    same = format_of(copy) == suffix or (not suffix and _reader_of(copy) == reader)
+    if not same or (reader not in _TEXT and copy.suffix.lower() in _ARCHIVES):
+        raise ValueError(
+            f"{copy}: the copy keeps the format of {place(source)}, "
+            f"so its name must end in {suffix or '.csv'!r}"
+        )
+
+
+def _reader_of(path: Path) -> str:
+    is_folder = path != STANDARD_INPUT and path.is_dir()
+    return "parquet_folder" if is_folder else _READERS.get(format_of(path), "delimited")
 
 
 def open_table(
@@ -36,9 +57,11 @@ def open_table(
 ) -> Table:
     """Read ``columns``, or all, without interpreting their cells. Arguments as ``read_table``."""
     path = Path(path)
-    reader = _READERS.get(format_of(path), "delimited")
-    if not path.is_file():
-        raise TableError(path, "this is not a file" if path.exists() else "there is no such file")
+    reader = _reader_of(path)
+    if path != STANDARD_INPUT and not path.exists():
+        raise TableError(path, "there is no such file")
+    if reader not in _TEXT and path.suffix.lower() in _ARCHIVES:
+        raise TableError(path, "only text is read from an archive; unpack this file")
     if sheet is not None and reader != "workbook":
         raise TableError(path, "only a workbook has sheets")
     if decimal not in (None, ".", ","):
@@ -46,7 +69,7 @@ def open_table(
     options = {} if sheet is None else {"sheet": sheet}
     try:
         table: Table = import_module(f"torchmc.tables.{reader}").read(path, columns, **options)
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise TableError(path, f"this file cannot be read ({error})") from None
     if len(table.rows) == 0:
         raise TableError(path, "there are no rows of data")
@@ -61,13 +84,15 @@ def read_table(
     sheet: str | None = None,
     decimal: str | None = None,
 ) -> pd.DataFrame:
-    """Read CSV, TSV, Parquet, JSON Lines or a workbook, as people save them.
+    """Read CSV, TSV, Parquet, Feather, JSON or a workbook, as people save them.
 
     A column of numbers or of TRUE and FALSE gets that type. Only an empty cell is missing, so
     ``NA`` and ``007`` stay text. What is ambiguous or invalid raises ``TableError``.
+    Totals and notes under the table are passed over with a warning.
 
     Args:
-        path: The suffix names the format; an unknown one means delimited text.
+        path: The suffix names the format; an unknown one means delimited text. A folder is
+            read as Parquet, and ``"-"`` is delimited text on standard input.
         columns: Read only these, found without regard to case or spaces, and named as given here.
         sheet: Needed only if several sheets of a workbook could be meant.
         decimal: ``"."`` or ``","``. Needed only if the file leaves ``1,234`` in doubt.
@@ -87,7 +112,7 @@ def _typed(table: Table, name: str) -> Any:
     cells = table.cells[name]
     if (text := as_text(cells)) is None:
         return cells
-    if _READERS.get(format_of(table.path)) == "parquet":
+    if _reader_of(table.path) in ("parquet", "parquet_folder", "feather"):
         return cells.cast(pa.large_string())  # the file says that this is text
     if holds_numbers(text, but=()):
         respelled, _ = plain(table, name, text)

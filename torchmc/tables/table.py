@@ -8,6 +8,14 @@ from typing import NoReturn
 import numpy as np
 import pyarrow as pa
 
+STANDARD_INPUT = Path("-")
+FOOTER_HINT = " (if this is a total or a note under the table, delete its row)"
+
+
+def place(path: Path) -> str:
+    """A file as a message names it."""
+    return "standard input (read as delimited text)" if path == STANDARD_INPUT else str(path)
+
 
 class TableError(ValueError):
     """A file cannot be used. The message names it and, where they are known, column and row."""
@@ -15,10 +23,10 @@ class TableError(ValueError):
     def __init__(
         self, path: Path, problem: str, *, column: str | None = None, row: int | None = None
     ) -> None:
-        place = [str(path)]
-        place += [] if column is None else [f"column {column!r}"]
-        place += [] if row is None else [f"row {row}"]
-        super().__init__(f"{', '.join(place)}: {problem}")
+        where = [place(path)]
+        where += [] if column is None else [f"column {column!r}"]
+        where += [] if row is None else [f"row {row}"]
+        super().__init__(f"{', '.join(where)}: {problem}")
 
 
 @dataclass
@@ -45,4 +53,6 @@ class Table:
             value = self.cells[column][position].as_py()
             found = "an empty cell" if value in (None, "") else f"{value!r:.60}"
             more = f" (and {others:,} more)" if others else ""
-            self.refuse(column, position, f"found {found}{more}; expected {expected}")
+            at_end = position > others and not valid[position:].any()
+            hint = FOOTER_HINT * at_end
+            self.refuse(column, position, f"found {found}{more}; expected {expected}{hint}")

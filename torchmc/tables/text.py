@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 
+from torchmc.tables.compression import compressing, decompressed
 from torchmc.tables.table import TableError
 
 _ENCODINGS = ["utf-8", "windows-1252", "utf-16le", "utf-16be"]
@@ -21,8 +21,7 @@ class TextFile:
     """A file in UTF-8, UTF-16 or Windows-1252, which may be compressed."""
 
     def __init__(self, path: Path) -> None:
-        with pa.input_stream(path) as stream:
-            stored = stream.read()
+        stored = decompressed(path)
         if stored in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             raise TableError(path, "the file is empty")
         decoded = UnicodeDammit(stored, user_encodings=_ENCODINGS[:2])
@@ -41,7 +40,7 @@ class TextFile:
 
     def write(self, target: Path, lines: Iterable[str]) -> None:
         """Write ``lines`` in this file's encoding, with its byte-order mark if it had one."""
-        with pa.output_stream(target) as stream:
+        with compressing(target) as stream:
             stream.write(self._mark)
             with io.TextIOWrapper(stream, self.encoding, newline="") as text:
                 text.writelines(lines)

@@ -12,6 +12,7 @@ from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
 from torchmc.tables.cells import as_column, as_text
+from torchmc.tables.footer import COMPARED_ROWS, without_footer
 from torchmc.tables.header import SEARCHED_ROWS, find_header, locate
 from torchmc.tables.table import Table, TableError
 
@@ -30,6 +31,10 @@ def read(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
         for number, row in enumerate(grid[header_index + 1 :], start=header_index + 2)
         if any(as_text(cell).strip() for cell in row)
     }
+    last = list(body)[-COMPARED_ROWS:]
+    kept = without_footer(path, [list(map(as_text, body[number])) for number in last], last)
+    for number in last[kept:]:
+        del body[number]
     cells = {
         name: as_column([row[position] for row in body.values()])
         for name, position in locate(path, header, wanted).items()

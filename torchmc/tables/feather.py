@@ -1,0 +1,31 @@
+"""Feather, which is Arrow's own file format, and Arrow's stream format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import feather
+
+from torchmc.tables.cells import encoded
+from torchmc.tables.header import locate
+from torchmc.tables.table import Table
+
+
+def read(path: Path, wanted: Sequence[str]) -> Table:
+    """Read the wanted columns, with their types."""
+    with path.open("rb") as file:  # Hugging Face's datasets are streams that are named .arrow
+        is_stream = file.read(4) == b"\xff\xff\xff\xff"
+    whole = pa.ipc.open_stream(path).read_all() if is_stream else feather.read_table(path)
+    positions = locate(path, whole.column_names, wanted)
+    cells = {name: encoded(whole[position]) for name, position in positions.items()}
+
+    def write_with(target: Path, name: str, values: np.ndarray) -> None:
+        extended = whole.append_column(name, [values.astype(float)])
+        if is_stream:
+            with pa.ipc.new_stream(target, extended.schema) as writer:
+                writer.write_table(extended)
+        else:
+            feather.write_feather(extended, target)
+
+    return Table(path, whole.column_names, cells, range(1, len(whole) + 1), write_with)

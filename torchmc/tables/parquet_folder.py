@@ -1,0 +1,72 @@
+"""A folder of Parquet files, as Spark, Dask, DuckDB and pandas write it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from torchmc.tables.cells import encoded
+from torchmc.tables.header import locate
+from torchmc.tables.table import Table, TableError
+
+_WHOLE_OR_NULL = r"0|-?[1-9]\d{0,17}|__HIVE_DEFAULT_PARTITION__"
+
+
+def read(path: Path, wanted: Sequence[str]) -> Table:
+    """Read the wanted columns of every part. A subfolder such as ``year=2024`` gives a column."""
+    dataset = _open(path)
+    header = dataset.schema.names
+    stored = {name: header[at] for name, at in locate(path, header, wanted).items()}
+    columns = dataset.to_table(list(dict.fromkeys(stored.values())))
+    cells = {name: encoded(columns[field]) for name, field in stored.items()}
+
+    def write_with(target: Path, name: str, values: np.ndarray) -> None:
+        field = pa.field(name, pa.float64())
+        with pq.ParquetWriter(target, dataset.schema.append(field)) as writer:
+            for batch in dataset.to_batches():
+                writer.write_batch(batch.append_column(field, pa.array(values[: len(batch)], "f8")))
+                values = values[len(batch) :]
+
+    return Table(path, header, cells, range(1, len(columns) + 1), write_with)
+
+
+def _open(path: Path) -> ds.Dataset:
+    if (path / "_delta_log").exists() or (path / ".hoodie").exists():
+        problem = "a Delta or Hudi table keeps old rows among its files; export it as Parquet"
+        raise TableError(path, problem)
+    # Spark's dates, such as 9999-12-31, overflow in the default of nanoseconds.
+    parquet = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
+    try:
+        parts = list(ds.dataset(path, pa.schema([]), parquet).get_fragments())
+        schemas = [part.physical_schema for part in parts]
+    except pa.ArrowInvalid as error:
+        problem = f"a folder must hold only Parquet files; name one file instead ({error})"
+        raise TableError(path, problem) from None
+    if not parts:
+        raise TableError(path, "this folder holds no Parquet file")
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    keys = _partition_keys(path, [Path(part.path) for part in parts])
+    keys = [key for key in keys if key.name not in schema.names]
+    return ds.dataset(
+        path,
+        pa.schema([*schema, *keys], schema.metadata),
+        parquet,
+        partitioning=ds.partitioning(pa.schema(keys), flavor="hive"),
+    )
+
+
+def _partition_keys(path: Path, files: list[Path]) -> list[pa.Field]:
+    """The columns that subfolders name. Arrow would type them too, but takes 007 for 7."""
+    is_whole: dict[str, bool] = {}
+    for file in files:
+        for folder in file.absolute().relative_to(path.absolute()).parent.parts:
+            key, equals, value = unquote(folder).partition("=")
+            if equals:
+                whole = bool(re.fullmatch(_WHOLE_OR_NULL, value))
+                is_whole[key] = is_whole.get(key, True) and whole
+    return [pa.field(key, pa.int64() if whole else pa.string()) for key, whole in is_whole.items()]
