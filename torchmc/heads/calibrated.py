@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchmc.heads.base import Head
-from torchmc.heads.provenance import has_other_weights
+from torchmc.heads.provenance import has_other_weights, with_wrapper
 
 
 class Calibrated(nn.Module):
@@ -16,7 +16,7 @@ class Calibrated(nn.Module):
     in eval mode, in which the head was fitted.
 
     A head from the callback knows the weights that it was fitted on, and refuses a model with
-    others unless ``check_weights`` is false.
+    others unless ``check_weights`` is false. Around a sharded model, build it on every rank.
 
     >>> import torch
     >>> from torchmc import TemperatureScaling
@@ -32,7 +32,7 @@ class Calibrated(nn.Module):
                 "or, if this is a cast, a quantised copy or a part of that model, pass "
                 "check_weights=False."
             )
-        self.model = model
+        self.model = with_wrapper(model)
         self.head = head
         self.eval()
 
