@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchmc._audit.auditing import Audit
 from torchmc._audit.findings import worst_groups
+from torchmc._integrations.lightning import mlflow_keys
 from torchmc._integrations.lightning.base import is_lightnings
 
 MAX_DIAGRAMS = 20
@@ -39,9 +40,23 @@ class Reporter:
     def __init__(self, group_names: Sequence[str], prefix: str | None) -> None:
         self._groups = [f"group/{tag_part(name)}" for name in group_names]
         self._prefix = f"{tag_part(prefix)}/" if prefix else ""
+        parts = mlflow_keys.key_parts(group_names, mlflow_keys.LONGEST_GROUP)
+        self._group_keys = {
+            tag: f"group/{part}" for tag, part in zip(self._groups, parts, strict=True)
+        }
+        self._prefix_key = mlflow_keys.key_parts(
+            [prefix] if prefix else [], mlflow_keys.LONGEST_PREFIX
+        )
 
     def tag(self, path: str, loader: int = 0) -> str:
         return self._prefix + path + (f"/dataloader_idx_{loader}" if loader else "")
+
+    def _mlflow_key(self, tag: str, loader: int) -> str:
+        # The loader goes first, since in a file store no key may be the start of another's path.
+        place = [f"dataloader_idx_{loader}"] if loader else []
+        path = tag.removeprefix(self._prefix).removesuffix(f"/{place[0]}" if place else "")
+        stage, mark, group = path.partition("group/")
+        return "/".join([*self._prefix_key, *place, stage + self._group_keys.get(mark + group, "")])
 
     def scalars(self, stage: str, errors: Mapping[str, Tensor], loader: int) -> dict[str, float]:
         """Tag each metric's ``(G + 1,)`` values, and add the worst and the mean group."""
@@ -62,6 +77,7 @@ class Reporter:
         """
         values = torch.tensor(list(scalars.values()), dtype=torch.float32).unbind()
         metrics = dict(zip(scalars, values, strict=True))
+        mlflow_keys.start_renaming(trainer, {tag: self._mlflow_key(tag, loader) for tag in metrics})
         trainer.callback_metrics.update(metrics)
         trainer.logged_metrics.update(metrics)
         if results := trainer._evaluation_loop._logged_outputs:  # the loop is about to log these
