@@ -217,6 +217,26 @@ def calibrate_only(make):
     return {"probs": head(PROBE[0], PROBE[2])}
 
 
+def training_rows(make):
+    """A data module builds its rows anew in each worker, so only their values can tell."""
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
+    trainer = make(callback)
+    trainer.fit(model, datamodule=Splits())
+    refusal = _message(lambda: callback.calibrate(trainer, model, loader(rows(301))))
+    return {"were in the loader given to fit": refusal}
+
+
+def training_stream(make):
+    callback, model = CalibrationCallback(PlattScaling(), group_names=NAMES), Model()
+    trainer, stream = make(callback), DataLoader(Stream(rows(301), "unsharded"), 64)
+    trainer.fit(model, stream)
+    fresh = DataLoader(Stream(rows(301, 1)), 64)
+    return {
+        "were in the loader": _message(lambda: callback.calibrate(trainer, model, stream)),
+        "no error": _message(lambda: callback.calibrate(trainer, model, fresh)),
+    }
+
+
 def audit_only(make):
     callback = CalibrationCallback(PlattScaling().fit(*rows()), group_names=NAMES)
     make(callback).test(Model(), DataLoader(Stream(rows(301)), 64), verbose=False)
@@ -228,7 +248,11 @@ COMPARED = [
     *(idle_first_rank, unsharded_stream, empty_shard, selection, bare_metrics),
     *(calibrate_only, audit_only),
 ]
-SCENARIOS = {scenario.__name__: scenario for scenario in (*COMPARED, best_checkpoint, errors)}
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (*COMPARED, best_checkpoint, errors, training_stream)
+}
+AFTER_SPAWN = {"training_rows": training_rows}
 
 
 def main(folder, *runs):
@@ -236,7 +260,7 @@ def main(folder, *runs):
     for description in runs:
         strategy, devices, name = description.split(":")
         options = {"strategy": strategy, "devices": int(devices), "default_root_dir": folder}
-        results[description] = SCENARIOS[name](partial(trainer_for, **options))
+        results[description] = (SCENARIOS | AFTER_SPAWN)[name](partial(trainer_for, **options))
     torch.save(results, Path(folder, f"rank{os.environ.get('LOCAL_RANK', 0)}.pt"))
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

@@ -13,9 +13,9 @@ import torch
 from tests.callback.scenarios import SCENARIOS
 from tests.callback.toys import trainer_for
 
-# Under ddp_spawn each Trainer call imports torch anew on each rank, so it gets two scenarios here,
+# Under ddp_spawn each Trainer call imports torch anew on each rank, so it gets few scenarios here,
 # and ddp_fork, which shares its launcher, gets more. Any other can be run through scenarios.py.
-FORKED = ("padded", "idle_first_rank", "selection", "best_checkpoint", "errors")
+FORKED = ("padded", "idle_first_rank", "selection", "best_checkpoint", "errors", "training_stream")
 LAUNCHES = {
     "ddp-2": (2, [f"ddp:2:{name}" for name in SCENARIOS]),
     "ddp-3": (3, [f"ddp:3:{name}" for name in SCENARIOS]),
@@ -24,6 +24,7 @@ LAUNCHES = {
         [
             *(f"ddp_fork:2:{name}" for name in FORKED),
             *("ddp_spawn:2:calibrate_only", "ddp_spawn:3:audit_only"),
+            "ddp_spawn:2:training_rows",
         ],
     ),
 }
@@ -50,7 +51,7 @@ def test_ranks_agree_with_one_process(launch, tmp_path):
     results = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(processes)]
     for run, result in product(runs, results):
         name, got = run.split(":")[-1], result[run]
-        if name == "errors":
+        if name in ("errors", "training_rows", "training_stream"):
             assert all(cause in message for cause, message in got.items()), got
         elif name == "best_checkpoint":
             assert all(got.values()), got

@@ -16,8 +16,9 @@ from torchmc._integrations.lightning.predicting import calibrate_predictions
 from torchmc._integrations.lightning.reading import Extract
 from torchmc._integrations.lightning.reporting import stage_of
 from torchmc._integrations.lightning.shadow import Shadow
+from torchmc._integrations.lightning.sharding import whole_model
 from torchmc._integrations.lightning.table import join
-from torchmc._integrations.lightning.training_rows import note_training
+from torchmc._integrations.lightning.training_rows import TrainingRows, last_fit
 from torchmc._integrations.lightning.watching import Watcher
 from torchmc.heads import Head, pack, provenance, unpack
 from torchmc.heads.storage import metadata_of
@@ -112,7 +113,8 @@ class CalibrationCallback(Watcher):
                 "calibrate() needs a loader of held-out rows, or a data module with a "
                 f"calibration_dataloader() method; got {type(dataloader).__name__}."
             )
-        passes = [(Holdout(selecting=False), dataloader)]
+        trained = self._training_rows(model)
+        passes = [(Holdout(selecting=False, trained=trained), dataloader)]
         if len(self._heads) > 1:
             if (validation is None or validation is dataloader) and not is_datamodule(dataloader):
                 raise ValueError(
@@ -120,7 +122,7 @@ class CalibrationCallback(Watcher):
                     "pass validation=your_validation_loader, never the test loader."
                 )
             source = dataloader if validation is None else validation
-            passes.insert(0, (Holdout(selecting=True), source))
+            passes.insert(0, (Holdout(selecting=True, trained=trained), source))
         try:
             for self._holdout, source in passes:
                 self._holdout.run(trainer, model, source, ckpt_path, self)
@@ -136,6 +138,15 @@ class CalibrationCallback(Watcher):
         trainer.callback_metrics.update(scalars)
         return head
 
+    def _training_rows(self, model: LightningModule) -> TrainingRows:
+        module = getattr(model, "_orig_mod", model)  # hooks see what `torch.compile` wraps
+        # A fit in other processes left its weights in the model, and they tell which model it was.
+        weights, rows = self._results.get("trained") or (None, None)
+        if rows is not None and weights == provenance.fingerprint(module):
+            last_fit[module] = rows
+            self._results.pop("trained")
+        return last_fit.get(module, TrainingRows())
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._holdout is not None:
             self._holdout.mute(trainer)
@@ -145,15 +156,17 @@ class CalibrationCallback(Watcher):
             super().on_validation_epoch_start(trainer, pl_module)
             return
         self._holdout.check_complete(trainer)
-        self._holdout.check_unseen(trainer, pl_module)
+        self._holdout.check_unseen(trainer)
         self._start(trainer, trainer.val_dataloaders, Collector)
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, *batch: Any, **named: Any
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **named: int
     ) -> None:
-        holdout = self._holdout
-        if holdout and trainer.is_global_zero and not (holdout.selecting or holdout.weights):
-            holdout.weights = provenance.fingerprint(pl_module)
+        if (holdout := self._holdout) is None or holdout.lookout is None:
+            return
+        holdout.lookout.add(batch)
+        if not (holdout.selecting or holdout.begun):
+            holdout.note_weights(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo(trainer)
@@ -161,6 +174,9 @@ class CalibrationCallback(Watcher):
             super().teardown(trainer, pl_module, stage)
         else:
             self._end_holdout(trainer, pl_module, self._holdout)
+            self._leave(trainer)
+        if stage == "fit" and self._results.in_worker and pl_module in last_fit:
+            self._keep(trainer, "trained", (provenance.fingerprint(pl_module), last_fit[pl_module]))
         ranks.let_exchanges_end()
 
     def _end_holdout(self, trainer: Trainer, pl_module: LightningModule, holdout: Holdout) -> None:
@@ -168,6 +184,7 @@ class CalibrationCallback(Watcher):
         if self._epoch is None:
             self.on_validation_epoch_start(trainer, pl_module)
         collectors = self._finish()
+        holdout.check_rows_unseen()
         if holdout.selecting:
             if 0 not in collectors:
                 raise ValueError("The validation loader gave no rows to select a head on.")
@@ -181,7 +198,7 @@ class CalibrationCallback(Watcher):
 
     def _fit(self, model: LightningModule, gathered: list[tuple[Collector, Any]]) -> Fit:
         assert self._holdout is not None
-        weights = provenance.fingerprint(model)
+        weights = self._holdout.last_weights or provenance.fingerprint(model)
         if self._holdout.weights not in ("", weights):
             raise RuntimeError(
                 "The rows were scored with other weights than the model has now, so the head would "
@@ -212,7 +229,7 @@ class CalibrationCallback(Watcher):
             raise RuntimeError("predict=True needs a fitted head: call calibrate() first.")
         if sum(isinstance(c, CalibrationCallback) and c.predict for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("Only one CalibrationCallback of a Trainer can have predict=True.")
-        provenance.check(self.head, pl_module, self.group_names)
+        provenance.check(self.head, whole_model(pl_module), self.group_names)
         self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read)
 
     def on_exception(
@@ -231,7 +248,19 @@ class CalibrationCallback(Watcher):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._trained_since = True
-        note_training(pl_module, trainer.train_dataloader)
+        last_fit[pl_module] = TrainingRows.of(
+            trainer.train_dataloader, in_worker=self._results.in_worker
+        )
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if pl_module in last_fit:
+            last_fit[pl_module].witnesses.add(batch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if pl_module in last_fit:
+            last_fit[pl_module].witnesses.complete = True  # the next epoch would repeat them
 
     @property
     def state_key(self) -> str:

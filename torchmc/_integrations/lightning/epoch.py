@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities import CombinedLoader
 
 from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.collecting import Collector
 from torchmc._integrations.lightning.reading import Reader
+from torchmc._integrations.lightning.sharding import as_in_a_step, repeats_another_rank
 
 
 def flattened(loaders: Any) -> list[Any]:
@@ -25,10 +26,14 @@ class Epoch:
         self._collectors = [collector(loader) for loader in flattened(loaders)]
         self._error: Exception | None = None
 
-    def add(self, module: LightningModule, batch: Any, outputs: Any, loader: int) -> None:
-        if self._error is None:
-            with self._holding_errors():
-                self._collectors[loader].add(self._read(module, batch, outputs))
+    def add(
+        self, trainer: Trainer, module: LightningModule, batch: Any, outputs: Any, loader: int
+    ) -> None:
+        with self._holding_errors():
+            # Even after an error, since the ranks of a sharded model must all run it together.
+            rows = as_in_a_step(trainer, lambda: self._read(module, batch, outputs))
+            if self._error is None and not repeats_another_rank(trainer):
+                self._collectors[loader].add(rows)
 
     def close(self) -> dict[int, Any]:
         """The collectors that have rows on any rank, by loader. Every rank must call this."""
@@ -47,4 +52,4 @@ class Epoch:
         except Exception as error:
             if ranks.world_size() == 1:
                 raise
-            self._error = error
+            self._error = self._error or error

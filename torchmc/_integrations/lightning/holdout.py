@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_fabric.utilities.data import sized_len
@@ -14,7 +14,10 @@ from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.base import is_lightnings
 from torchmc._integrations.lightning.epoch import flattened
 from torchmc._integrations.lightning.shadow import Shadow
-from torchmc._integrations.lightning.training_rows import count_trained_on
+from torchmc._integrations.lightning.sharding import keep_wrapper, whole_model
+from torchmc._integrations.lightning.training_rows import TrainingRows
+from torchmc._integrations.lightning.witnesses import Lookout
+from torchmc.heads import provenance
 
 
 def is_datamodule(source: Any) -> bool:
@@ -26,13 +29,21 @@ class Holdout:
     """One pass, over the calibration rows or over the validation rows that select a head."""
 
     selecting: bool
+    trained: TrainingRows = field(default_factory=TrainingRows)
+    lookout: Lookout | None = None
+    begun: bool = False
     weights: str = ""  # fingerprint of the model that scored the first batch
+    last_weights: str = ""  # and of a sharded model when the pass ended
+    ending: Shadow | None = None
     callbacks: list[Any] | None = None
     loggers: list[Any] | None = None
 
     def run(
         self, trainer: Trainer, model: LightningModule, source: Any, ckpt_path: Any, owner: Callback
     ) -> None:
+        if ranks.world_size() == 1 and not is_datamodule(source):
+            self._check_listed(source)  # here too, since a spawned worker has only copies
+        keep_wrapper(trainer)  # the owner may have had no part in the fit
         with _monitors_kept(trainer), _attached(trainer, owner), ExitStack() as cleanup:
             loader, datamodule = source, None
             if is_datamodule(source):
@@ -53,14 +64,39 @@ class Holdout:
         if self.loggers is not None:
             trainer.callbacks, self.callbacks = self.callbacks, None
             trainer.loggers, self.loggers = self.loggers, None
+        if self.ending is not None:
+            self.ending.remove()
+            self.ending = None
 
-    def check_unseen(self, trainer: Trainer, model: LightningModule) -> None:
-        """Refuse, on every rank, rows that the model was trained on."""
-        if shared := max(ranks.share(count_trained_on(model, trainer.val_dataloaders))):
-            raise ValueError(
-                f"{shared:,} of these examples were in the loader given to fit(). A model is surer "
-                "of its training rows than of new ones, so calibrate() needs held-out rows."
-            )
+    def note_weights(self, trainer: Trainer, module: LightningModule) -> None:
+        """Hash the model that scores the first batch, and a sharded one again at the pass's end."""
+        self.begun = True
+        model, end = whole_model(module), trainer.strategy.on_validation_end
+
+        def hash_and_end() -> None:
+            self.last_weights = provenance.fingerprint(model)
+            end()
+
+        # This comes after every hook of the user's, and before the shards leave their devices.
+        if sharded := provenance.is_sharded(model):
+            self.ending = Shadow(trainer.strategy, "on_validation_end", hash_and_end)
+        self.weights = provenance.fingerprint(model) if sharded or trainer.is_global_zero else ""
+
+    def check_unseen(self, trainer: Trainer) -> None:
+        """Refuse, on every rank, examples of the last fit, and start to watch for its rows."""
+        self._check_listed(trainer.val_dataloaders)
+        drops_rows = any(getattr(e, "drop_last", False) for e in flattened(trainer.val_dataloaders))
+        self.lookout = Lookout(self.trained.witnesses.rows, drops_rows)
+
+    def check_rows_unseen(self) -> None:
+        if self.lookout is not None and self.lookout.saw_training_rows():
+            raise _trained_on("Some")
+
+    def _check_listed(self, loaders: Any) -> None:
+        if shared := max(ranks.share(self.trained.count_in(loaders))):
+            raise _trained_on(f"{shared:,}")
+        if any(ranks.share(self.trained.surely_meet(loaders))):
+            raise _trained_on("Some")
 
     def check_complete(self, trainer: Trainer) -> None:
         """Refuse, on every rank, to let ``limit_val_batches`` leave calibration rows out."""
@@ -76,6 +112,13 @@ class Holdout:
                 f"limit_val_batches={trainer.limit_val_batches} would leave calibration rows out. "
                 "Set trainer.limit_val_batches = 1.0 before calibrate()."
             )
+
+
+def _trained_on(how_many: str) -> ValueError:
+    return ValueError(
+        f"{how_many} of these examples were in the loader given to fit(). A model is surer "
+        "of its training rows than of new ones, so calibrate() needs held-out rows."
+    )
 
 
 class _CalibrationLoader:

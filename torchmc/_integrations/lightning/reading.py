@@ -7,6 +7,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from torchmc._inputs.arguments import as_tensor
+from torchmc.heads.provenance import gathered
 
 Extract = Callable[[Any, Any, Any], Any]
 
@@ -45,6 +46,7 @@ class Reader:
             if value is None and needed.get(name):
                 raise ValueError(f"CalibrationCallback found no {name} for this batch. {_FORMS}")
             if value is not None and needed.get(name, True):
+                value = gathered(value)
                 # A copy, because loaders and CUDA graphs reuse their buffers.
                 is_plain = isinstance(value, Tensor) and not value.requires_grad
                 fields[name] = (value if is_plain else as_tensor(value, name)).clone()

@@ -1,102 +1,137 @@
-"""Recognise, without reading them, a loader's examples as ones that the model was trained on."""
+"""Remember what a model was trained on, and know those examples again."""
 
-from collections.abc import Callable, Iterator, Sequence
-from numbers import Integral
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import (
-    BatchSampler,
-    ConcatDataset,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
-)
+import torch
 
+from torchmc._integrations.lightning import listing
 from torchmc._integrations.lightning.epoch import flattened
+from torchmc._integrations.lightning.witnesses import Witnesses
 
-_MOST_EXAMPLES = 50_000_000
-
-# What holds some examples, and their places in it.
-_Examples = tuple[object, np.ndarray]
-
-# For each model, the examples of its last fit. Nothing here keeps a model or its data alive.
-_trained: WeakKeyDictionary[object, list[tuple[Callable[[], object], np.ndarray]]]
-_trained = WeakKeyDictionary()
+_MOST_BYTES_TO_HASH = 2**30
 
 
-def note_training(model: object, loaders: Any) -> None:
-    _trained[model] = [
-        (_weakly(home, loader), places)
-        for loader in flattened(loaders)
-        for home, places in _of_loader(loader)
-    ]
+@dataclass
+class _Part:
+    """The examples that one training loader took from one home."""
+
+    home: Callable[[], object]
+    places: np.ndarray
+    exact: bool  # otherwise its sampler took some of these places, and does not say which
+    contents: str | None  # stands for the home in another process
 
 
-def count_trained_on(model: object, loaders: Any) -> int:
-    """How many examples of ``loaders`` were surely in the model's last fit in this process.
+@dataclass
+class TrainingRows:
+    """The examples of one fit. Nothing here keeps its data alive."""
 
-    Splits of one dataset are told apart by their indices, and tensors by their memory.
-    """
-    count = 0
-    for home, places in (part for loader in flattened(loaders) for part in _of_loader(loader)):
-        seen = [others for other_home, others in _trained.get(model, ()) if other_home() is home]
-        count += int(np.isin(places, np.concatenate(seen)).sum()) if seen else 0
-    return count
+    parts: list[_Part] = field(default_factory=list)
+    samplers: list[tuple[Callable[[], object], Callable[[], object], object]] = field(
+        default_factory=list
+    )
+    witnesses: Witnesses = field(default_factory=Witnesses)
+
+    @classmethod
+    def of(cls, loaders: Any, *, in_worker: bool) -> "TrainingRows":
+        noted, all_listed = cls(), True
+        for loader in flattened(loaders):
+            examples, exact = listing.examples_of(loader)
+            all_listed &= exact
+            for home, places, holder in examples:
+                contents = _contents(holder) if in_worker else None
+                noted.parts.append(_Part(_weakly(home, loader), places, exact, contents))
+            if not exact and (sampler := listing.sampler_of(loader)) is not None:
+                with suppress(TypeError):  # not every object can be referred to weakly
+                    settings = listing.settings_of(sampler, loader.dataset)
+                    noted.samplers.append((ref(sampler), _weakly(loader.dataset, loader), settings))
+        noted.witnesses.complete = all_listed and not in_worker
+        return noted
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what is known by its values means anything in another process."""
+        parts = [_Part(_gone, p.places, p.exact, p.contents) for p in self.parts if p.contents]
+        return {"parts": parts, "samplers": [], "witnesses": self.witnesses}
+
+    def count_in(self, loaders: Any) -> int:
+        """How many examples that ``loaders`` are known to give were in the fit's loaders."""
+        count = 0
+        for loader in flattened(loaders):
+            examples, exact = listing.examples_of(loader)
+            count += sum(int(self._has(each).sum()) for each in examples) if exact else 0
+        return count
+
+    def surely_meet(self, loaders: Any) -> bool:
+        """Whether examples are shared even though a sampler does not say which it takes."""
+        offered: list[listing.Examples] = []
+        for loader in flattened(loaders):
+            examples, exact = listing.examples_of(loader)
+            if exact:
+                offered += examples
+            elif self._has_sampler(loader) or (
+                examples and all(self._has(each).all() for each in examples)
+            ):
+                return True
+        unsure = [part for part in self.parts if not part.exact]
+        return bool(unsure) and all(
+            _among(part.places, [each.places for each in offered if _is_in(each, part)]).all()
+            for part in unsure
+        )
+
+    def _has(self, examples: listing.Examples) -> np.ndarray:
+        seen = [part.places for part in self.parts if part.exact and _is_in(examples, part)]
+        return _among(examples.places, seen)
+
+    def _has_sampler(self, loader: Any) -> bool:
+        now = listing.sampler_of(loader)
+        return now is not None and any(
+            sampler() is now
+            and dataset() is loader.dataset
+            and settings == listing.settings_of(now, loader.dataset)
+            for sampler, dataset, settings in self.samplers
+        )
+
+
+last_fit: WeakKeyDictionary[object, TrainingRows] = WeakKeyDictionary()  # by model
+
+
+def _among(places: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
+    return np.isin(places, np.concatenate(others) if others else [])
+
+
+def _is_in(examples: listing.Examples, part: _Part) -> bool:
+    return part.home() is examples.home or (
+        part.contents is not None and part.contents == _contents(examples.holder)
+    )
+
+
+def _contents(dataset: Any) -> str | None:
+    """A hash of all the memory behind a ``TensorDataset``, which its slices share."""
+    if type(dataset) is not torch.utils.data.TensorDataset:
+        return None
+    if any(tensor.layout != torch.strided for tensor in dataset.tensors):
+        return None
+    storages = [tensor.untyped_storage() for tensor in dataset.tensors]
+    if sum(storage.nbytes() for storage in storages) > _MOST_BYTES_TO_HASH:
+        return None
+    digest = hashlib.sha256()
+    for storage in storages:
+        digest.update(torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy().data)
+    return digest.hexdigest()
+
+
+def _gone() -> None:
+    return None
 
 
 def _weakly(home: object, loader: Any) -> Callable[[], object]:
     try:
         return ref(home)
     except TypeError:  # a list, which can be found only if it is the loader's own dataset
-        through = ref(loader) if loader.dataset is home else lambda: None
+        through = ref(loader) if loader.dataset is home else _gone
         return lambda: getattr(through(), "dataset", None)
-
-
-def _of_loader(loader: Any) -> Iterator[_Examples]:
-    # Of a stream, or of another kind of loader or sampler, nothing is sure.
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return
-    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
-    if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's
-        sampler = getattr(sampler.dataset, "_sampler", None)
-    if type(sampler) in (SequentialSampler, RandomSampler):
-        sampler = range(len(sampler.data_source))
-    elif type(sampler) is DistributedSampler:
-        sampler = range(len(sampler.dataset))  # type: ignore[arg-type]
-    places = _as_places(sampler.indices if type(sampler) is SubsetRandomSampler else sampler)
-    if places is not None:
-        yield from _of_dataset(loader.dataset, places)
-
-
-def _as_places(indices: Any) -> np.ndarray | None:
-    """A list of whole numbers as an array. A dataset may also have other keys, or no end."""
-    indices = indices.numpy(force=True) if isinstance(indices, Tensor) else indices
-    if not isinstance(indices, Sequence | np.ndarray) or not 0 < len(indices) <= _MOST_EXAMPLES:
-        return None
-    if isinstance(indices, range):
-        return np.arange(indices.start, indices.stop, indices.step)
-    return np.array(indices, np.int64) if isinstance(indices[0], Integral) else None
-
-
-def _of_dataset(dataset: Any, places: np.ndarray) -> Iterator[_Examples]:
-    if isinstance(dataset, Subset):
-        if (indices := _as_places(dataset.indices)) is not None:
-            yield from _of_dataset(dataset.dataset, indices[places])
-    elif isinstance(dataset, ConcatDataset):
-        for part, stop in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            start = stop - len(part)  # type: ignore[arg-type]
-            yield from _of_dataset(part, places[(places >= start) & (places < stop)] - start)
-    elif type(dataset) is TensorDataset and dataset.tensors[0].stride(0):
-        inputs = dataset.tensors[0]
-        yield inputs.untyped_storage(), int(inputs.storage_offset()) + places * inputs.stride(0)
-    else:
-        yield dataset, places

@@ -10,7 +10,7 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from torchmc._audit.auditing import Audit
 from torchmc._inputs.arguments import MAX_GROUPS
-from torchmc._integrations.lightning import ranks
+from torchmc._integrations.lightning import mlflow_keys, ranks
 from torchmc._integrations.lightning.base import Callback
 from torchmc._integrations.lightning.collecting import Collector, MetricCollector
 from torchmc._integrations.lightning.epoch import Epoch
@@ -19,6 +19,7 @@ from torchmc._integrations.lightning.handover import Handover
 from torchmc._integrations.lightning.holdout import Holdout
 from torchmc._integrations.lightning.reading import Extract, Reader
 from torchmc._integrations.lightning.reporting import Reporter, errors_of, stage_of
+from torchmc._integrations.lightning.sharding import keep_wrapper, restore_wrapper, whole_model
 from torchmc._ops.policy import working_device
 from torchmc.heads import Head, provenance
 
@@ -51,6 +52,7 @@ class Watcher(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._epoch, self._reported = None, False
+        restore_wrapper(trainer)
         unnamed = [watcher for watcher in _watchers(trainer) if not watcher.name]
         if self in unnamed:
             place = unnamed.index(self)
@@ -74,7 +76,7 @@ class Watcher(Callback):
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._keep(trainer, "audits", {})
         if self.head is not None:
-            provenance.check(self.head, pl_module, self.group_names)
+            provenance.check(self.head, whole_model(pl_module), self.group_names)
             self._keep(trainer, "head", self.head)  # a worker may have it from a checkpoint
         self._start(trainer, trainer.test_dataloaders, Collector)
 
@@ -88,7 +90,7 @@ class Watcher(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if self._epoch is not None:
-            self._epoch.add(pl_module, batch, outputs, dataloader_idx)
+            self._epoch.add(trainer, pl_module, batch, outputs, dataloader_idx)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -100,9 +102,16 @@ class Watcher(Callback):
         self._report_test(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self._reported and trainer.world_size > 1:
+            self._catch_up(trainer, pl_module, stage)
+        self._leave(trainer)
+
+    def _leave(self, trainer: Trainer) -> None:
+        mlflow_keys.stop_renaming(trainer)
+        keep_wrapper(trainer)
+
+    def _catch_up(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning skips the epoch on a rank whose loader has length 0, where the others wait.
-        if self._reported or trainer.world_size == 1:
-            return
         if stage == "validate":
             self.on_validation_epoch_start(trainer, pl_module)
             self._report_validation(trainer)
@@ -114,6 +123,7 @@ class Watcher(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._epoch = None
+        self._leave(trainer)
 
     def _start(self, trainer: Trainer, loaders: Any, kind: type[Collector], **options: Any) -> None:
         device = working_device(trainer.strategy.root_device)
