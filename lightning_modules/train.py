@@ -21,7 +21,7 @@ from lightning_modules.models.classifier import (
 )
 from lightning_modules.terminal import one_line_errors, quiet_lightning
 from torchmc import CalibrationCallback, Head
-from torchmc._audit.wording import comparison
+from torchmc._audit.printing import comparison
 from torchmc.atomic import replacing
 from torchmc.plots import plot_before_after
 

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 import torchmc
 from torchmc.command.arguments import METHODS
-from torchmc.command.fit import split_rows
+from torchmc.command.holdout import split_rows
 from torchmc.tables import read_table
 
 FIT = "fit scores.csv --score score --label label -o head"

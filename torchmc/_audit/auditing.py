@@ -137,6 +137,7 @@ def audit(
         rare=scale.is_rare,
         backwards=bool(any_flagged) and rise < -BEYOND_DOUBT,
         rows_needed=rows_needed,
+        gain=None,
     )
 
 

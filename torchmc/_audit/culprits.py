@@ -51,7 +51,7 @@ def after_global_correction(
     off = {group: rest for group, (is_off, *rest) in enumerate(figures) if is_off}
     named = _distinct({group: rest[-1] for group, rest in off.items()}, rows, node, test, scale)
     worst_first = sorted(off, key=lambda group: -off[group][2])
-    return [Culprit(names[g], *off[g][:3], named=g in named) for g in worst_first], bias, error
+    return [Culprit._make([names[g], *off[g][:3], g in named]) for g in worst_first], bias, error
 
 
 def _distinct(

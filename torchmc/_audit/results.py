@@ -103,7 +103,7 @@ class Audit(Findings):
     rare: bool
     backwards: bool
     rows_needed: int | None
-    gain: Gain | None = None
+    gain: Gain | None
 
     @property
     def summary(self) -> str:

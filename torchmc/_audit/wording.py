@@ -94,7 +94,7 @@ def _recalibrate(audit: "Audit", found: list[Finding]) -> str:
 
 def _after_head(audit: "Audit") -> str:
     assert audit.gain is not None
-    before, after = (rounded(loss, 4) for loss in audit.gain[:2])
+    before, after = (rounded(loss, 4, digits=4) for loss in audit.gain[:2])
     if audit.gain.log_loss_after < audit.gain.log_loss_before:
         text = f"This is after the head, which lowered the log loss from {before} to {after}."
     else:

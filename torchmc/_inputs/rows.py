@@ -158,17 +158,22 @@ def float64_rows(given: Given) -> Rows:
     )
 
 
+def with_count(rows: Rows, count: ArrayLike) -> Rows:
+    if count is None:
+        return rows
+    count = as_column(count, "count", rows.target.shape[0], rows.target.device).double()
+    if not ((count == count.round()) & (count >= 0) & (count <= MAX_WEIGHT)).all():
+        raise ValueError(
+            f"count must hold whole numbers from 0 to {MAX_WEIGHT:g}; for how much a row "
+            "matters, rather than how many observations it stands for, use weight"
+        )
+    return rows._replace(weight=mass_of(rows.weight, count), count=count)
+
+
 def counted_rows(given: Given, count: ArrayLike = None, cluster: ArrayLike = None) -> Rows:
     """The rows whose weight and count are above 0."""
-    rows, size, device = float64_rows(given), given.target.shape[0], given.target.device
-    if count is not None:
-        count = as_column(count, "count", size, device).double()
-        if not ((count == count.round()) & (count >= 0) & (count <= MAX_WEIGHT)).all():
-            raise ValueError(
-                f"count must hold whole numbers from 0 to {MAX_WEIGHT:g}; for how much a row "
-                "matters, rather than how many observations it stands for, use weight"
-            )
-        rows = rows._replace(weight=rows.weighted(count), count=count)
+    rows = with_count(float64_rows(given), count)
+    size, device = given.target.shape[0], given.target.device
     if cluster is not None:
         rows = rows._replace(cluster=as_column(cluster_keys(cluster), "cluster", size, device))
     if rows.weight is not None and not rows.weight.all():
@@ -178,6 +183,13 @@ def counted_rows(given: Given, count: ArrayLike = None, cluster: ArrayLike = Non
     if rows.cluster is not None:
         rows = rows._replace(cluster=rows.cluster.unique(return_inverse=True)[1])
     return rows
+
+
+def mass_of(weight: Tensor | None, count: Tensor | None) -> Tensor | None:
+    """The weight of all of each row's observations, which is all that a mean needs."""
+    if weight is None or count is None:
+        return count if weight is None else weight
+    return weight.double() * count
 
 
 def _in_float64(column: Tensor) -> Tensor:

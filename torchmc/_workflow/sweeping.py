@@ -15,7 +15,7 @@ from torchmc._errors.smooth import MESH, NODES, smooth_error
 from torchmc._errors.tally import residuals_by_cell, worst
 from torchmc._inputs.arguments import ArrayLike, as_binary_logits, as_tensor
 from torchmc._inputs.classes import top_label
-from torchmc._inputs.rows import checked_logits, float64_rows
+from torchmc._inputs.rows import Columns, checked_logits, float64_rows, with_count
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
 from torchmc.heads import (
@@ -32,7 +32,7 @@ from torchmc.heads.batches import predict_together
 if TYPE_CHECKING:
     import pandas as pd
 
-# (logits, target, groups), and optionally weight.
+# (logits, target, groups), and perhaps weight, count and cluster.
 Split = Sequence[ArrayLike]
 
 
@@ -60,22 +60,23 @@ def paper_grid(include_all: bool = False) -> list[Head]:
     ]
 
 
-def _unpack(split: Split) -> tuple[Tensor, ArrayLike, ArrayLike, ArrayLike]:
-    if len(split) not in (3, 4):
-        raise ValueError("a split is (logits, target, groups) or (logits, target, groups, weight)")
-    return as_tensor(split[0], "logits"), split[1], split[2], split[3] if len(split) > 3 else None
+def _unpack(split: Split) -> tuple[Tensor, Columns]:
+    if not 3 <= len(split) <= 6:
+        raise ValueError(
+            "a split is (logits, target, groups), and then perhaps weight, count and cluster"
+        )
+    return as_tensor(split[0], "logits"), Columns(*split[1:])
 
 
 def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
-    logits, target, groups, weight = _unpack(split)
+    logits, (target, groups, weight, count, _) = _unpack(split)
     logits = logits.to(working_device(logits.device))
     if multiclass := heads[0].multiclass:
         target = top_label(logits, target)[1]
     else:
         logits = as_binary_logits(logits.double())
     given = checked_logits(logits, target, groups, weight)
-    rows = float64_rows(given)
-    rows = rows._replace(groups=rows.groups.with_everyone())
+    rows = with_count(float64_rows(given), count).with_everyone()
     probs = predict_together(heads, logits, given.groups.bool())
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
     positive, negative = mass * rows.target, mass * (1 - rows.target)
@@ -147,7 +148,8 @@ class Sweep:
 def sweep(heads: Sequence[Head], calibration: Split, validation: Split) -> Sweep:
     """Fit copies of ``heads`` on ``calibration``, as batches, and score them on ``validation``.
 
-    Each split is ``(logits, target, groups)``, with an optional fourth element, the weight.
+    Each split is ``(logits, target, groups)``, and then perhaps ``weight``, ``count`` and
+    ``cluster``, any of which may be None.
 
     >>> rows = torch.tensor([4.0, 4.0, 4.0, 4.0]), torch.tensor([1, 1, 1, 0]), None
     >>> sweep([TemperatureScaling(1.0), TemperatureScaling(3.6)], rows, rows).best
@@ -156,6 +158,6 @@ def sweep(heads: Sequence[Head], calibration: Split, validation: Split) -> Sweep
     fitted = [copy.deepcopy(head) for head in heads]
     if len({head.multiclass for head in fitted}) != 1:
         raise ValueError("heads must hold at least one head, all binary or all multiclass")
-    logits, target, groups, weight = _unpack(calibration)
-    fit_together(fitted, logits, target, groups, weight=weight)
+    logits, columns = _unpack(calibration)
+    fit_together(fitted, logits, **columns._asdict())
     return Sweep(fitted, _score(fitted, validation))

@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 
+from torchmc._inputs.slips import check_logits
 from torchmc.atomic import replacing
 from torchmc.command.grouping import assign, mention_unseen
 from torchmc.command.outputs import refuse_overwriting, writing
@@ -30,6 +31,8 @@ def run(options: Namespace) -> int:
         problem = "the file has this column already; name the new one with --column"
         raise TableError(table.path, problem, column=options.column)
     scores, members = read_scores(table, names, are_logits), assign(groups, table)
+    if are_logits:
+        check_logits(scores.values)
     if groups and members is not None:
         mention_unseen(groups, members, table)
     probs = head.confidence(scores.logits(), members)

@@ -42,16 +42,25 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _audit(parser: argparse.ArgumentParser) -> None:
     _labelled_file(parser)
-    add = parser.add_argument_group("verdict").add_argument
-    add("--alpha", type=float, default=0.05, help="significance level (default: %(default)s)")
-    add("--tolerance", type=float, default=0.01, help="error to accept (default: %(default)s)")
-    add("--simulations", type=int, default=1000, metavar="N", help="(default: %(default)s)")
-    add("--seed", type=int, default=0, help="for the simulations (default: %(default)s)")
+    add = _verdict(parser)
     add("--check", action="store_true", help="exit with status 1 unless the verdict is 'leave'")
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", type=Path, metavar="PAGE", help="also write a report with diagrams")
     add("--table", type=Path, metavar="FILE", help="also write a row for each group (.xlsx, .csv)")
+
+
+def _verdict(parser: argparse.ArgumentParser) -> Any:
+    add = parser.add_argument_group("verdict").add_argument
+    add("--alpha", type=float, default=0.05, help="significance level (default: %(default)s)")
+    add(
+        "--tolerance",
+        type=float,
+        help="error to accept (default: 0.01, or a tenth of the rarer outcome's rate if less)",
+    )
+    add("--simulations", type=int, default=1000, metavar="N", help="(default: %(default)s)")
+    add("--seed", type=int, default=0, help="for all that is random (default: %(default)s)")
+    return add
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:
@@ -66,15 +75,19 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         help=f"one of {', '.join(METHODS)} (default: %(default)s)",
     )
     add("--set", **_MANY, metavar="KEY=VALUE", help="the method's settings, such as alpha=0.05")
-    add(
+    add("--json", action="store_true", help="print JSON instead of text")
+    holdout = parser.add_argument_group("held-out rows")
+    holdout.add_argument(
         "--holdout",
         type=float,
         default=0.25,
         metavar="SHARE",
         help="rows kept out of the fit to judge it; 0 fits on all (default: %(default)s)",
     )
-    add("--seed", type=int, default=0, help="picks the held-out rows (default: %(default)s)")
-    add("--json", action="store_true", help="print JSON instead of text")
+    add = holdout.add_mutually_exclusive_group().add_argument
+    add("--holdout-by", metavar="COL", help="hold out the latest rows by this date or number")
+    add("--holdout-file", type=Path, metavar="OTHER", help="fit on all of FILE, and judge on this")
+    _verdict(parser)
 
 
 def _apply(parser: argparse.ArgumentParser) -> None:
@@ -110,7 +123,8 @@ def _output(add: Any, metavar: str, meaning: str) -> None:
 
 def _file(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="CSV, TSV, Parquet, JSON Lines or xlsx")
+    formats = "CSV, TSV, Parquet (file or folder), Feather, JSON or xlsx; - is standard input"
+    add("file", type=Path, metavar="FILE", help=formats)
     add("--sheet", help="the sheet to read, if several have the columns")
     add("--decimal", choices=".,", metavar="MARK", help=". or , if 1,234 could mean either")
 
@@ -134,7 +148,10 @@ def _labelled_file(parser: argparse.ArgumentParser) -> None:
         metavar="LABEL",
         help="the label for each score column (default: from their names, as in p_cat p_dog)",
     )
-    add("--weight", metavar="COL", help="row weights")
+    add("--weight", metavar="COL", help="how much each row counts, as after down-sampling")
+    add("--count", metavar="COL", help="how many observations each row stands for")
+    add("--cluster", metavar="COL", help="ids, such as a person's, of rows that belong together")
+    add("--drop-missing", action="store_true", help="leave out rows without a label")
     add = parser.add_argument_group("groups").add_argument
     add(
         "--groups",

@@ -5,10 +5,10 @@ from argparse import Namespace
 
 import pyarrow as pa
 
-from torchmc._audit.auditing import audit
+from torchmc._audit.auditing import audit, check_settings
 from torchmc.command.grouping import assign, declare, fit_groups
+from torchmc.command.labelled import read_labelled
 from torchmc.command.outputs import refuse_overwriting, writing
-from torchmc.command.scores import read_labelled
 from torchmc.tables.results import result_format, write_results
 
 
@@ -17,25 +17,16 @@ def run(options: Namespace) -> int:
     refuse_overwriting([options.html, options.table], [options.file, options.conditions])
     if options.table:
         result_format(options.table)
+    check_settings(options.alpha, options.tolerance, options.simulations)
     groups = declare(options)
-    table, scores, target, weight = read_labelled(options, groups)
+    table, rows = read_labelled(options.file, options, groups)
     if groups:
-        fit_groups(groups, table)
+        fit_groups(groups, table, None, rows.count)
     members = assign(groups, table)
     del table  # its memory is better spent on the audit
     pa.default_memory_pool().release_unused()
-    result = audit(
-        scores.confidence(),
-        scores.outcomes(target),
-        members,
-        group_names=groups.names if groups else None,
-        weight=weight,
-        alpha=options.alpha,
-        tolerance=options.tolerance,
-        seed=options.seed,
-        simulations=options.simulations,
-        top_label=scores.multiclass,
-    )
+    probs, outcomes = rows.scores.confidence(), rows.scores.outcomes(rows.target)
+    result = audit(probs, outcomes, members, **rows.audit_keywords(options, groups))
     if options.html:
         with writing(options.html):
             result.to_html(options.html)

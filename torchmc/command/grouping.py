@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
@@ -17,11 +18,13 @@ from torch import Tensor
 
 from torchmc.groups import CellError, Groups
 from torchmc.groups.columns import NO_NUMBER
+from torchmc.groups.definition import Guessed, Unassigned
 from torchmc.tables import Table, TableError
 from torchmc.tables.numbers import as_text, holds_numbers, plain
 
 _SPLIT = re.compile(r"(?P<column>.+):(?:(?P<levels>levels)|q(?P<count>\d+)|(?P<edges>[-\d.,e]+))")
 _MANY_VALUES = 10_000
+_MOST_REPEATS = 10_000_000  # past which counts are scaled down to find quantiles and sizes
 
 
 def declare(options: Namespace) -> Groups | None:
@@ -53,11 +56,22 @@ def declare(options: Namespace) -> Groups | None:
     )
 
 
-def fit_groups(groups: Groups, table: Table, positions: np.ndarray | None = None) -> None:
-    """Fit ``groups`` on the rows at ``positions``, or on all."""
+def fit_groups(
+    groups: Groups, table: Table, positions: np.ndarray | None, count: Tensor | None
+) -> None:
+    """Fit ``groups`` on the rows at ``positions``, or on all, each ``count`` times."""
+    if count is not None:
+        times = (count * min(1, _MOST_REPEATS / count.sum().item())).ceil().long().numpy()
+        positions = np.repeat(np.arange(len(times)) if positions is None else positions, times)
     columns = {name: _column(table, name) for name in groups.columns}
-    with _located(table, positions):
+    with _located(table, positions), warnings.catch_warnings(action="ignore", category=Guessed):
         groups.fit(columns if positions is None else pd.DataFrame(columns).iloc[positions])
+    for name in groups.guessed:
+        print(
+            f"torchmc: note: {name!r} was taken for an amount and cut into quartiles; if it holds "
+            f"codes, ask for {name}:levels",
+            file=sys.stderr,
+        )
 
 
 def assign(groups: Groups | None, table: Table) -> Tensor | None:
@@ -66,23 +80,19 @@ def assign(groups: Groups | None, table: Table) -> Tensor | None:
         return None
     textual = _columns_tested_as_text(groups)
     columns = {name: _column(table, name, numeric=name not in textual) for name in groups.columns}
-    with _located(table):
+    with _located(table), warnings.catch_warnings(action="ignore", category=Unassigned):
         return groups(columns)
 
 
 def mention_unseen(groups: Groups, members: Tensor, table: Table) -> None:
     """Warn of levels that have no group, since a misspelt one looks the same as a new one."""
-    for column in groups.columns:
-        split = [index for index, c in enumerate(groups.conditions.values()) if column in c[0]]
-        if any(groups.names[index].startswith(f"{column}=") for index in split):
-            outside = np.flatnonzero(~members.numpy().take(split, axis=1).any(axis=1))
-            if len(outside):
-                value = table.cells[column][int(outside[0])].as_py()
-                warnings.warn(
-                    f"{table.path}, column {column!r}: {len(outside):,} of the rows hold a level "
-                    f"that has no group, such as {value!r:.60} in row {table.rows[outside[0]]}",
-                    stacklevel=2,
-                )
+    for column, outside in groups.unassigned(members).items():
+        value = table.cells[column][int(outside[0])].as_py()
+        warnings.warn(
+            f"{table.path}, column {column!r}: {len(outside):,} of the rows hold a level "
+            f"that has no group, such as {value!r:.60} in row {table.rows[outside[0]]}",
+            stacklevel=2,
+        )
 
 
 def _columns_tested_as_text(groups: Groups) -> set[str]:

@@ -1,10 +1,10 @@
-"""What the score, label and weight columns of a file mean."""
+"""What the score and label columns of a file mean."""
 
 import re
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from torchmc.functional import top_label
-from torchmc.groups import Groups
-from torchmc.groups.columns import Level, as_level
-from torchmc.tables import Table, TableError, open_table
-from torchmc.tables.header import loose
+from torchmc.groups.columns import NO_NUMBER, Level, as_level
+from torchmc.tables import Table, TableError
 from torchmc.tables.numbers import numbers
 
 _WORDS = {
@@ -53,19 +51,6 @@ class Scores:
         return target if correct is None else correct
 
 
-def read_labelled(
-    options: Namespace, groups: Groups | None
-) -> tuple[Table, Scores, Tensor, Tensor | None]:
-    """Read the file for an audit or a fit. Returns it with its scores, labels and weights."""
-    grouped = groups.columns if groups else []
-    if loose(options.label) in map(loose, options.score + grouped):
-        raise ValueError(f"{options.label!r} is the label, so it cannot be a score or a group too")
-    wanted = [*options.score, options.label, *filter(None, [options.weight]), *grouped]
-    table = open_table(options.file, wanted, sheet=options.sheet, decimal=options.decimal)
-    scores = read_scores(table, options.score, options.logits)
-    return table, scores, _read_target(table, options), _read_weight(table, options.weight)
-
-
 def read_scores(table: Table, names: Sequence[str], are_logits: bool) -> Scores:
     """Read one column of scores, or one for each class. Of two, the second is the positive."""
     columns = [numbers(table, name) for name in names]
@@ -88,7 +73,7 @@ def read_scores(table: Table, names: Sequence[str], are_logits: bool) -> Scores:
     return Scores(values, are_logits)
 
 
-def _read_target(table: Table, options: Namespace) -> Tensor:
+def read_target(table: Table, options: Namespace) -> Tensor:
     """Read the labels ``(N,)``: in [0, 1] for one score column, and else the class's index."""
     name = options.label
     if len(options.score) > 1:
@@ -109,15 +94,18 @@ def _read_target(table: Table, options: Namespace) -> Tensor:
     return torch.from_numpy(target)
 
 
-def _read_weight(table: Table, name: str | None) -> Tensor | None:
-    """Read the weights ``(N,)``, if there are any."""
-    if name is None:
-        return None
-    weight = numbers(table, name)
-    table.require(name, np.isfinite(weight) & (weight >= 0), "a weight of 0 or more")
-    if not weight.any():
-        raise TableError(table.path, "every weight is 0", column=name)
-    return torch.from_numpy(weight)
+def missing_labels(table: Table, options: Namespace) -> np.ndarray:
+    """``(N,)`` which labels are blank, or a mark such as NA that names no class."""
+    if not np.isnan(numbers(table, options.label)).any():
+        return np.zeros(len(table.rows), bool)
+    levels, codes = _levels(table, options.label)
+    named = [options.positive, *options.classes, *chain(*_namings(options.score))]
+    # Beside --positive, a word such as "none" or "-" may well be the other label.
+    marks = {_caseless(mark) for mark in NO_NUMBER} - set(map(_caseless, named))
+    others = {_caseless(level) for level in levels} - {None, _caseless(options.positive)}
+    if options.positive is not None and len(others) == 1:
+        marks &= {"na", "n/a", "#n/a", "nan", "null", "\\n"}
+    return np.array([level is None or _caseless(level) in marks for level in levels])[codes]
 
 
 def _levels(table: Table, name: str) -> tuple[list[Level], np.ndarray]:

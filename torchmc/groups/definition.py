@@ -1,16 +1,18 @@
 """The ``Groups`` class: settings in, named conditions fitted once, membership out."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.groups import partitions
-from torchmc.groups.columns import as_level, read_columns
+from torchmc.groups.columns import Column, as_level, read_columns
 from torchmc.groups.conditions import Condition, evaluate, parse
 
 FORMAT_VERSION = 1
@@ -19,11 +21,20 @@ MAX_COMBINATIONS = 20_000  # sets of columns to intersect
 MAX_CELLS = 2**33  # rows times groups in one call; each takes a byte
 
 
+class Guessed(UserWarning):
+    """Numbers that look like codes were cut into quartiles."""
+
+
+class Unassigned(UserWarning):
+    """Some rows are in none of a column's groups."""
+
+
 class Groups:
     """Named, overlapping groups from the columns of a data frame or a mapping.
 
     ``fit`` settles the groups once. Calling the object then gives ``(N, G)`` boolean membership
-    with the same columns on any data: an unseen level joins no group, and missing is a level.
+    with the same columns on any data: missing is a level, and an unseen level joins no group,
+    with a warning.
 
     Args:
         columns: Split by what they hold: a number with more than 20 distinct values into
@@ -40,12 +51,15 @@ class Groups:
         min_size: Leave out splits and intersections with fewer rows than this at ``fit``.
             A value below 1 is a share of the rows.
 
+    Attributes:
+        guessed: The ``columns`` of whole numbers that ``fit`` took for amounts rather than codes.
+
     >>> people = {"sex": ["F", "M", "F"], "age": [25, 40, 70]}
     >>> groups = Groups(["sex"], ranges={"age": [60]}).fit(people)
     >>> groups.names
     ['sex=F', 'sex=M', 'age<60', 'age>=60']
-    >>> groups({"sex": ["M", "X"], "age": [61, 30]}).int().tolist()
-    [[0, 1, 0, 1], [0, 0, 1, 0]]
+    >>> groups({"sex": ["M", "F"], "age": [61, 30]}).int().tolist()
+    [[0, 1, 0, 1], [1, 0, 1, 0]]
     """
 
     def __init__(
@@ -81,6 +95,8 @@ class Groups:
                 f"and the limit is {MAX_COMBINATIONS:,}. Name fewer columns or lower the depth."
             )
         self.depth, self.min_size = depth, min_size
+        self.guessed: list[str] = []
+        self._covering: dict[str, list[int]] = {}  # columns' groups that held every row at `fit`
         self._conditions = None if self._splits else self._collect(iter(()))
 
     def fit(self, table: Any) -> Self:
@@ -106,6 +122,16 @@ class Groups:
             for crossed in combinations(parts, size)
             for name, clause in partitions.cross(crossed, min_rows)
         )
+        self._covering, start = {}, 0
+        for part in parts:
+            sizes = np.bincount(part.codes, minlength=len(part.parts))[: len(part.parts)]
+            stop = start + int((sizes >= min_rows).sum())
+            if sizes[sizes >= min_rows].sum() == rows:
+                self._covering[part.column] = [start, stop]
+            start = stop
+        self.guessed = [part.column for part in parts if part.may_be_codes]
+        for name in self.guessed:
+            _warn_of_codes(columns[name])
         return self
 
     def __call__(self, table: Any) -> Tensor:
@@ -117,7 +143,26 @@ class Groups:
                 f"{rows:,} rows in {len(self):,} groups would take {rows * len(self) >> 30} GiB, "
                 f"and the limit is {MAX_CELLS >> 30}. Use fewer groups, or fewer rows at a time."
             )
-        return torch.from_numpy(evaluate(list(self.conditions.values()), columns))
+        members = torch.from_numpy(evaluate(list(self.conditions.values()), columns))
+        for name, outside in self.unassigned(members).items():
+            value = columns[name].data[outside[0]]
+            value = value if columns[name].values is None else columns[name].values[value]
+            problem = (
+                f"column {name!r}: {len(outside):,} of the rows are in none of its groups, such as "
+                f"{as_level(value)!r:.60} in row {outside[0]}. GroupSplines gives them the average "
+                "of those groups' corrections."
+            )
+            warnings.warn(problem, Unassigned, stacklevel=2)
+        return members
+
+    def unassigned(self, members: Tensor) -> dict[str, np.ndarray]:
+        """By column, the rows of ``members`` whose level, or gap, was not there at ``fit``."""
+        parts = {name: members.numpy()[:, slice(*ends)] for name, ends in self._covering.items()}
+        return {
+            name: np.flatnonzero(~part.any(1))
+            for name, part in parts.items()
+            if np.count_nonzero(part) < len(part)
+        }
 
     @property
     def conditions(self) -> dict[str, Condition]:
@@ -141,7 +186,7 @@ class Groups:
     def to_dict(self) -> dict[str, Any]:
         """The fitted groups, ready for JSON."""
         groups = [{"name": name, "any": parse(name, c)} for name, c in self.conditions.items()]
-        return {"format_version": FORMAT_VERSION, "groups": groups}
+        return {"format_version": FORMAT_VERSION, "groups": groups, "covering": self._covering}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -152,7 +197,9 @@ class Groups:
                     f"these groups have format version {stored['format_version']}, and this "
                     f"torchmc reads up to {FORMAT_VERSION}. Upgrade torchmc."
                 )
-            return cls(conditions={group["name"]: group["any"] for group in stored["groups"]})
+            groups = cls(conditions={group["name"]: group["any"] for group in stored["groups"]})
+            groups._covering = dict(stored.get("covering", _named_as_levels(groups)))
+            return groups
         except (KeyError, TypeError) as error:
             raise ValueError(f"not the result of Groups.to_dict(): {error!r}") from error
 
@@ -170,7 +217,8 @@ class Groups:
     def __repr__(self) -> str:
         if self._conditions is None:
             return f"Groups({list(self._splits)}, not fitted)"
-        return f"Groups({len(self)} from {self.columns})"
+        guess = f", with {self.guessed} taken for amounts" if self.guessed else ""
+        return f"Groups({len(self)} from {self.columns}{guess})"
 
     def _collect(self, found: Iterator[tuple[str, Condition]]) -> dict[str, Condition]:
         conditions: dict[str, Condition] = {}
@@ -187,6 +235,31 @@ class Groups:
         if not conditions:
             raise ValueError(f"no group reaches the minimum size of {self.min_size}")
         return conditions
+
+
+def _named_as_levels(groups: Groups) -> dict[str, list[int]]:
+    """For groups that were stored without saying which of them split a column."""
+    found: dict[str, list[int]] = {}
+    for index, (name, (clause, *_)) in enumerate(groups.conditions.items()):
+        column, *others = clause
+        if not others and (
+            name.startswith(f"{column}=") or (column in found and name == f"{column} is missing")
+        ):
+            found.setdefault(column, [index, index])[1] = index + 1
+    return found
+
+
+def _warn_of_codes(column: Column) -> None:
+    """Whole numbers that are all as long, and repeat, are more often codes than amounts."""
+    numbers = column.as_numbers()
+    distinct = np.unique(numbers[np.isfinite(numbers)])
+    digits = {len(f"{number:.0f}") for number in distinct[[0, -1]]}
+    if distinct[0] >= 100 and len(digits) == 1 and 5 * len(distinct) < len(numbers):
+        problem = (
+            f"column {column.name!r} was taken for an amount and cut into quartiles. If it holds "
+            "codes, name it under levels; if not, naming it under quantiles ends this warning."
+        )
+        warnings.warn(problem, Guessed, stacklevel=3)
 
 
 def _names(columns: Iterable[str]) -> list[str]:

@@ -25,6 +25,7 @@ class Partition(NamedTuple):
     column: str
     parts: list[tuple[str, dict[str, Any]]]
     codes: np.ndarray  # len(parts) for a row in no part
+    may_be_codes: bool = False  # whole numbers that were taken for amounts
 
 
 def automatically(column: Column, min_rows: int) -> Partition:
@@ -37,9 +38,10 @@ def automatically(column: Column, min_rows: int) -> Partition:
         if len(distinct) > MOST_NUMERIC_LEVELS:
             # Whole amounts this close together would repeat by chance (the birthday problem).
             crowded = np.ptp(distinct) < len(distinct) ** 2 / 20
-            if crowded and (distinct == np.floor(distinct)).all():
+            are_whole = bool((distinct == np.floor(distinct)).all())
+            if crowded and are_whole:
                 _refuse_identifier(column, len(distinct))
-            return by_quantiles(column, 4)
+            return by_quantiles(column, 4)._replace(may_be_codes=are_whole)
     partition = by_levels(column, min_rows)
     _refuse_other_cases(column)
     return partition

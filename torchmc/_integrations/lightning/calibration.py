@@ -8,6 +8,7 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
+from torchmc._audit.auditing import check_settings
 from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.collecting import Collector
 from torchmc._integrations.lightning.fitting import Fit, fit
@@ -31,6 +32,7 @@ class CalibrationCallback(Watcher):
 
     The model is read, never changed. If its step returns ``{"logits", "target", "groups"}`` (and
     perhaps ``"weight"``), those are used; otherwise it runs again on a batch ``(x, y, groups)``.
+    ``"count"`` and ``"cluster"`` may be keys of the batch or of what the step returns.
     ``logits`` are ``(N,)``, ``(N, 1)`` or ``(N, K)``, and ``groups`` is ``(N, G)`` membership or
     ``(N,)`` integer ids. With K > 2 all figures are about the confidence in the predicted class.
 
@@ -43,6 +45,7 @@ class CalibrationCallback(Watcher):
             batches.
         name: Goes in front of every tag, to tell several callbacks apart.
         predict: Whether ``trainer.predict`` returns calibrated probabilities.
+        alpha, tolerance, simulations, seed: For the audits, as in :func:`torchmc.audit`.
 
     >>> import torch
     >>> class Overconfident(LightningModule):
@@ -70,9 +73,22 @@ class CalibrationCallback(Watcher):
         extract: Extract | None = None,
         name: str | None = None,
         predict: bool = False,
+        alpha: float = 0.05,
+        tolerance: float | None = None,
+        simulations: int = 1000,
+        seed: int = 0,
     ) -> None:
+        check_settings(alpha, tolerance, simulations)
+        settings = {
+            "alpha": alpha,
+            "tolerance": tolerance,
+            "simulations": simulations,
+            "seed": seed,
+        }
         self._heads = _candidates(head)
-        super().__init__(group_names, extract, name, any(h.multiclass for h in self._heads))
+        super().__init__(
+            group_names, extract, name, any(h.multiclass for h in self._heads), settings
+        )
         self.predict = predict
         self._calibrated_step: Shadow | None = None
         self._trained_since = False

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from torchmc._inputs.arguments import with_everyone
+from torchmc._inputs.slips import check_logits
 from torchmc._integrations.lightning import ranks
 from torchmc._integrations.lightning.reading import Batch
 from torchmc._integrations.lightning.table import Table, join
@@ -100,6 +101,7 @@ class MetricCollector(Collector):
         }
 
     def _take(self, rows: Table) -> None:
+        check_logits(rows.logits)
         probs, target, groups, weight = rows.to(self.device).scored(self._top or self.many_classes)
         groups = with_everyone(groups)
         for metric in self._metrics.values():

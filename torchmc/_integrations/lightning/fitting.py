@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchmc._audit.auditing import Audit, audit
+from torchmc._audit.auditing import audit
+from torchmc._audit.results import Audit
 from torchmc._inputs.arguments import with_everyone
+from torchmc._inputs.slips import check_logits
 from torchmc._integrations.lightning.table import Table
+from torchmc._workflow.judging import audit_head
 from torchmc._workflow.sweeping import sweep
 from torchmc.functional import ece, smooth_ece
 from torchmc.heads import GroupSplines, Head, TopLabel
@@ -28,7 +31,7 @@ def fit(heads: Sequence[Head], rows: Table, validation: Table | None) -> Fit:
     default = TopLabel(GroupSplines()) if rows.many_classes else GroupSplines()
     candidates = [copy.deepcopy(head) for head in heads or [default]]
     if len(candidates) == 1:
-        head, selection = candidates[0].fit(*rows[:3], weight=rows.weight), None
+        head, selection = candidates[0].fit(*rows[:3], **rows.keywords()), None
     else:
         assert validation is not None
         swept = sweep(candidates, rows, validation.to(rows.logits.device))
@@ -45,17 +48,15 @@ def fit(heads: Sequence[Head], rows: Table, validation: Table | None) -> Fit:
 
 
 def audit_rows(
-    rows: Table, head: Head | None, group_names: Sequence[str], top: bool
+    rows: Table, head: Head | None, top: bool, settings: dict[str, Any]
 ) -> dict[str, Audit]:
     """Audit the raw model and, if there is a head, the calibrated one."""
-    heads: dict[str, Head | None] = {"raw": None}
-    if head is not None:
-        heads["calibrated"] = head
     top = top or rows.many_classes
-    audits = {}
-    for kind, applied in heads.items():
-        probs, target, groups, weight = rows.scored(top, applied)
-        audits[kind] = audit(
-            probs, target, groups, group_names=list(group_names), weight=weight, top_label=top
-        )
-    return audits
+    raw, target, groups, weight = rows.scored(top)
+    check_logits(rows.logits, target, weight)
+    options = {**settings, **rows.keywords(), "predicted": rows.logits.argmax(1) if top else None}
+    if head is None:
+        return {"raw": audit(raw, target, groups, **options)}
+    probs = head.confidence(rows.logits, groups)
+    before, after = audit_head(head, raw, probs, target, groups, **options)
+    return {"raw": before, "calibrated": after}

@@ -23,7 +23,7 @@ def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> 
     @functools.wraps(step)
     def calibrated_step(batch: Any, *indices: int) -> Any:
         outputs = step(batch, *indices) if has_own_step else None
-        logits, _, groups, _ = read(module, batch, outputs, labelled=False)
+        logits, _, groups, *_ = read(module, batch, outputs, labelled=False)
         logits = logits.to(device)
         probs = head(logits, membership(groups, logits, read.num_groups))
         return {**outputs, "probs": probs} if isinstance(outputs, Mapping) else probs

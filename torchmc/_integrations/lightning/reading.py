@@ -7,6 +7,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from torchmc._inputs.arguments import as_tensor
+from torchmc._inputs.clusters import cluster_keys
 from torchmc.heads.provenance import gathered
 
 Extract = Callable[[Any, Any, Any], Any]
@@ -26,6 +27,8 @@ class Batch(NamedTuple):
     target: Tensor | None = None
     groups: Tensor | None = None
     weight: Tensor | None = None
+    count: Tensor | None = None  # type: ignore[assignment]
+    cluster: Tensor | None = None
 
 
 class Reader:
@@ -46,7 +49,7 @@ class Reader:
             if value is None and needed.get(name):
                 raise ValueError(f"CalibrationCallback found no {name} for this batch. {_FORMS}")
             if value is not None and needed.get(name, True):
-                value = gathered(value)
+                value = cluster_keys(value) if name == "cluster" else gathered(value)
                 # A copy, because loaders and CUDA graphs reuse their buffers.
                 is_plain = isinstance(value, Tensor) and not value.requires_grad
                 fields[name] = (value if is_plain else as_tensor(value, name)).clone()
@@ -61,7 +64,8 @@ class Reader:
         given = outputs if isinstance(outputs, Mapping) else {}
         has_labels = "target" in given or not labelled
         if "logits" in given and has_labels and ("groups" in given or not self.num_groups):
-            return given
+            of_batch = batch if isinstance(batch, Mapping) else {}
+            return {"count": of_batch.get("count"), "cluster": of_batch.get("cluster"), **given}
         inputs, found = self._split(batch, labelled)
         found.update(given)
         if "logits" not in found:
@@ -73,7 +77,7 @@ class Reader:
         if isinstance(batch, Mapping):
             inputs = dict(batch)
             labels = [inputs.pop(key) for key in _LABEL_KEYS if key in inputs]
-            found = {name: inputs.pop(name, None) for name in ("groups", "weight")}
+            found = {name: inputs.pop(name, None) for name in Batch._fields[2:]}
             return inputs, {**found, "target": labels[0] if labels else None}
         x, *rest = batch if isinstance(batch, list | tuple) else [batch]
         if len(rest) > 2:
@@ -90,7 +94,7 @@ def _named(extracted: Any) -> Mapping[str, Any]:
     if not isinstance(extracted, list | tuple) or len(extracted) not in (3, 4):
         raise ValueError(
             "extract must return (logits, target, groups), (logits, target, groups, weight) "
-            "or a dict with those keys."
+            "or a dict with those keys, and perhaps count and cluster."
         )
     return dict(zip(Batch._fields, extracted, strict=False))
 

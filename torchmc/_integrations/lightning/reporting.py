@@ -9,8 +9,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from torchmc._audit.auditing import Audit
 from torchmc._audit.findings import worst_groups
+from torchmc._audit.results import Audit
 from torchmc._integrations.lightning import mlflow_keys
 from torchmc._integrations.lightning.base import is_lightnings
 
@@ -101,12 +101,13 @@ class Reporter:
                 board.add_figure(self.tag(path, loader), figure, trainer.global_step, close=False)
 
         shown = worst_groups(list(audits.values()), MAX_DIAGRAMS)
+        parts = [*self._groups, *map(tag_part, audits["raw"].class_names)]
         for kind, audit in audits.items():
             stage = stage_of("test", kind)
             self.text(trainer, f"{stage}/audit", report.to_markdown(audit), loader)
             draw(f"{stage}/reliability/overall", plots.plot_reliability(audit))
             for group in shown:
-                path = f"{stage}/reliability/{self._groups[group]}"
+                path = f"{stage}/reliability/{parts[group]}"
                 draw(path, plots.plot_reliability(audit, group))
         if "calibrated" in audits:
             draw("test/before_after", plots.plot_before_after(audits["raw"], audits["calibrated"]))

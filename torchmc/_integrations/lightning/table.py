@@ -1,7 +1,7 @@
 """Many batches joined into one checked table."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torchmc._inputs.arguments import (
     shaped_groups,
 )
 from torchmc._inputs.faults import check_values
-from torchmc._inputs.rows import Given
+from torchmc._inputs.rows import Given, mass_of
 from torchmc._integrations.lightning.reading import Batch
 from torchmc._ops.policy import working_device
 from torchmc.functional import top_label
@@ -22,20 +22,25 @@ from torchmc.heads import Head
 
 
 class Table(NamedTuple):
-    """``logits (N,)`` or ``(N, K)``, ``target (N,)``, ``groups (N, G)`` and ``weight (N,)``."""
+    """``logits (N,)`` or ``(N, K)``, ``target (N,)``, ``groups (N, G)`` and three more ``(N,)``."""
 
     logits: Tensor
     target: Tensor
     groups: Tensor
     weight: Tensor | None
+    count: Tensor | None  # type: ignore[assignment]
+    cluster: Tensor | None
 
     @property
     def many_classes(self) -> bool:
         return self.logits.ndim == 2 and self.logits.shape[1] > 2
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Table":
-        weight = None if self.weight is None else change(self.weight)
-        return Table(change(self.logits), change(self.target), change(self.groups), weight)
+        return Table(*(column if column is None else change(column) for column in self))  # type: ignore[arg-type]
+
+    def keywords(self) -> dict[str, Any]:
+        """Those of ``weight``, ``count`` and ``cluster`` that the batches had."""
+        return {key: x for key, x in zip(self._fields[3:], self[3:], strict=True) if x is not None}
 
     def to(self, device: torch.device | str) -> "Table":
         return self.map(lambda column: column.to(device))
@@ -48,7 +53,7 @@ class Table(NamedTuple):
         else:
             logits, target = as_binary_logits(self.logits), self.target
         probs = logits.sigmoid() if head is None else head.confidence(self.logits, self.groups)
-        return Given(probs, target, self.groups, self.weight)
+        return Given(probs, target, self.groups, mass_of(self.weight, self.count))
 
 
 def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor:
@@ -67,7 +72,7 @@ def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor
 def join(parts: Sequence[Batch] | Sequence[Table], num_groups: int) -> Table:
     """Stack batches in order, on the device of their logits."""
     device = working_device(parts[0].logits.device)
-    logits, target, groups, weight = (
+    logits, target, groups, *others = (
         _stacked(name, column, device)
         for name, column in zip(Table._fields, zip(*parts, strict=True), strict=True)
     )
@@ -77,8 +82,9 @@ def join(parts: Sequence[Batch] | Sequence[Table], num_groups: int) -> Table:
         raise ValueError(f"logits must be floating point, not {logits.dtype}.")
     logits = logits.to(result_dtype(logits))
     groups = membership(groups if num_groups else None, logits, num_groups)
-    weight = None if weight is None else as_column(weight, "weight")
-    return Table(logits, target.squeeze(1) if target.ndim == 2 else target, groups, weight)
+    named = zip(others, Table._fields[3:], strict=True)
+    others = [None if column is None else as_column(column, name) for column, name in named]
+    return Table(logits, target.squeeze(1) if target.ndim == 2 else target, groups, *others)
 
 
 def _stacked(name: str, column: Sequence[Tensor | None], device: torch.device) -> Tensor | None:

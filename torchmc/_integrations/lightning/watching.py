@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities import rank_zero_info
 
-from torchmc._audit.auditing import Audit
+from torchmc._audit.results import Audit
 from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc._integrations.lightning import mlflow_keys, ranks
 from torchmc._integrations.lightning.base import Callback
@@ -28,10 +28,16 @@ class Watcher(Callback):
     """Logs group errors at validation, and audits at test."""
 
     def __init__(
-        self, group_names: Sequence[str], extract: Extract | None, name: str | None, top: bool
+        self,
+        group_names: Sequence[str],
+        extract: Extract | None,
+        name: str | None,
+        top: bool,
+        settings: dict[str, Any],
     ) -> None:
         self.group_names = _checked(group_names)
         self.name = name
+        self._audit_settings = {"group_names": self.group_names, **settings}
         self._top = top  # the head takes class logits, so even two classes are scored by top label
         self._read = Reader(extract, len(self.group_names))
         self._reporter = Reporter(self.group_names, name)
@@ -164,7 +170,7 @@ class Watcher(Callback):
         self, trainer: Trainer, collector: Collector, shards: list[Any], loader: int
     ) -> dict[str, Audit]:
         top = self._top if self.head is None else self.head.multiclass
-        audits = audit_rows(collector.merge(shards), self.head, self.group_names, top)
+        audits = audit_rows(collector.merge(shards), self.head, top, self._audit_settings)
         self._reporter.show(trainer, audits, loader)
         return audits
 

@@ -18,7 +18,7 @@ _MOST_CUTS = 40
 
 
 def as_evidence(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
-    """Rows of logits with weights that count observations, and ``(G + 1,)`` noise, everyone's last."""
+    """Rows of logits whose weights count observations; and ``(G + 1,)`` noise, everyone last."""
     if not any(traits):
         ones = rows.target.new_ones(rows.groups.num_groups + 1)
         return rows._replace(weight=rows.count), ones

@@ -1,0 +1,118 @@
+"""The labelled rows of a file, for an audit or a fit."""
+
+import warnings
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from torchmc._inputs.clusters import cluster_keys
+from torchmc._inputs.slips import check_logits
+from torchmc.command.scores import Scores, missing_labels, read_scores, read_target
+from torchmc.groups import Groups
+from torchmc.tables import Table, TableError, open_table
+from torchmc.tables.header import loose
+from torchmc.tables.numbers import as_text, numbers
+
+
+@dataclass
+class Labelled:
+    """Columns of one length. ``position`` is each row's place in its table."""
+
+    scores: Scores
+    target: Tensor
+    position: np.ndarray
+    weight: Tensor | None
+    count: Tensor | None
+    cluster: Tensor | None
+
+    @property
+    def observations(self) -> int:
+        return len(self.target) if self.count is None else int(self.count.sum())
+
+    def take(self, index: np.ndarray) -> "Labelled":
+        columns = {name: x if x is None else x[index] for name, x in self.keywords().items()}
+        scores = replace(self.scores, values=self.scores.values[index])
+        return Labelled(scores, self.target[index], self.position[index], **columns)
+
+    def keywords(self) -> dict[str, Any]:
+        """What an audit and a fit both take."""
+        return {"weight": self.weight, "count": self.count, "cluster": self.cluster}
+
+    def audit_keywords(self, options: Namespace, groups: Groups | None) -> dict[str, Any]:
+        return {
+            **self.keywords(),
+            **{name: vars(options)[name] for name in ("alpha", "tolerance", "seed", "simulations")},
+            "group_names": groups.names if groups else None,
+            "predicted": self.scores.values.argmax(1) if self.scores.multiclass else None,
+        }
+
+
+def read_labelled(
+    path: Path, options: Namespace, groups: Groups | None, *others: str | None
+) -> tuple[Table, Labelled]:
+    """The file, with the columns of ``groups`` and any ``others``; and what the options name."""
+    grouped = groups.columns if groups else []
+    if loose(options.label) in map(loose, options.score + grouped):
+        raise ValueError(f"{options.label!r} is the label, so it cannot be a score or a group too")
+    named = filter(None, [options.weight, options.count, options.cluster, *others])
+    wanted = [*options.score, options.label, *named, *grouped]
+    table = open_table(path, wanted, sheet=options.sheet, decimal=options.decimal)
+    table = _with_labels(table, options)
+    rows = Labelled(
+        read_scores(table, options.score, options.logits),
+        read_target(table, options),
+        np.arange(len(table.rows)),
+        _read_amounts(table, options.weight, "weight"),
+        _read_amounts(table, options.count, "count"),
+        _read_cluster(table, options.cluster),
+    )
+    if options.logits:
+        check_logits(rows.scores.values, rows.target, rows.weight)
+    return table, rows
+
+
+def _with_labels(table: Table, options: Namespace) -> Table:
+    is_missing = missing_labels(table, options)
+    if not is_missing.any():
+        return table
+    if is_missing.all():
+        raise TableError(table.path, "every label is missing", column=options.label)
+    if not options.drop_missing:
+        expected = "a label, or --drop-missing to leave out rows whose outcome is not known"
+        table.require(options.label, ~is_missing, expected)
+    problem = f"{table.path}: left out {is_missing.sum():,} rows without a label"
+    warnings.warn(problem, stacklevel=2)
+    cells = {name: column.filter(~is_missing) for name, column in table.cells.items()}
+    return replace(table, cells=cells, rows=np.asarray(table.rows)[~is_missing])
+
+
+def _read_amounts(table: Table, name: str | None, kind: str) -> Tensor | None:
+    if name is None:
+        return None
+    amounts = numbers(table, name)
+    table.require(name, np.isfinite(amounts) & (amounts >= 0), f"a {kind} of 0 or more")
+    if kind == "count":
+        table.require(name, amounts % 1 == 0, "a whole number; fractions go in --weight")
+    if not amounts.any():
+        raise TableError(table.path, f"every {kind} is 0", column=name)
+    return torch.from_numpy(amounts)
+
+
+def _read_cluster(table: Table, name: str | None) -> Tensor | None:
+    """Ids are read as text, so that two files agree whatever their formats."""
+    if name is None:
+        return None
+    if pa.types.is_nested(table.cells[name].type):
+        raise TableError(table.path, "a cluster is a single value, not a list", column=name)
+    text: Any = as_text(table.cells[name].cast(pa.large_string()))
+    is_known = pc.not_equal(text, "nan").fill_null(False).to_numpy()
+    table.require(name, is_known, "an id; give a row that shares nothing one of its own")
+    encoded = text.combine_chunks().dictionary_encode()
+    return cluster_keys(encoded.dictionary.to_pylist())[encoded.indices.to_numpy().astype(np.int64)]
