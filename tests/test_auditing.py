@@ -22,7 +22,7 @@ def test_calibrated_models_are_left_alone_and_p_values_are_valid():
         weight = torch.empty(600).log_normal_(5, 1.5, generator=torch.manual_seed(seed))
         weight = weight if seed % 3 == 0 else None
         result = audit(probs, draw(probs, seed), groups, weight=weight, simulations=99, seed=seed)
-        alarms += result.verdict != "leave"
+        alarms += result.verdict in ("recalibrate", "multicalibrate")
         smallest.append(min(result.p_value.min(), result.overall.p_value))
     assert alarms <= 20 + 9  # two standard deviations of simulation error
     for level in (0.05, 0.5):
@@ -145,12 +145,16 @@ def test_a_seed_gives_the_same_p_values_on_every_device():
 
 
 @each_device
-def test_soft_labels_get_a_verdict_but_no_p_value():
+def test_soft_labels_get_a_p_value_and_their_own_noise_floor():
     logits, _, groups = calibrated(5000)
     result = audit(logits.sigmoid(), (logits + groups[:, 1]).sigmoid(), groups)
-    assert result.p_value.isnan().all()
+    assert result.p_value[1] < 0.01
     assert (result.verdict, result.culprits[0].name) == ("multicalibrate", "group 1")
-    assert "Soft labels get no p-value" in result.summary
+    votes = sum(draw(logits.sigmoid(), seed) for seed in range(9)) / 9
+    soft, counted = (audit(logits.sigmoid(), votes, groups, count=n) for n in (None, [9] * 5000))
+    assert soft.soft_labels
+    assert not counted.soft_labels
+    torch.testing.assert_close(soft.noise_floor, counted.noise_floor, rtol=0.12, atol=0)
 
 
 @each_device
@@ -170,7 +174,7 @@ def test_hard_scores_one_row_and_no_groups():
     logits, target, groups = calibrated()
     assert audit((logits > 0).float(), target, groups).verdict == "recalibrate"
     assert audit(target, target, groups).verdict == "leave"
-    assert audit([0.3], [1], [[1]]).verdict == "leave"
+    assert audit([0.3], [1], [[1]]).verdict == "undecided"
     assert audit((2 * logits).sigmoid(), target).verdict == "recalibrate"
     assert audit(logits.sigmoid(), target, groups[:, :0]).count.shape == (0,)
 

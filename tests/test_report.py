@@ -79,7 +79,7 @@ def test_names_stay_text_in_tensorboard_s_markdown():
     audit = audited(7, group_names=[*AWKWARD, "two\nlines"])
     page = BeautifulSoup(markdown_to_safe_html(report.to_markdown(audit)), "html.parser")
     assert {row.td.text for row in page.select("tbody tr")} == {"Everyone", *AWKWARD, "two lines"}
-    assert {len(row.select("td")) for row in page.select("tbody tr")} == {9}
+    assert {len(row.select("td")) for row in page.select("tbody tr")} == {10}
     assert not page.select("script, img, a, code, em")
 
 
@@ -96,7 +96,8 @@ def test_200_groups_make_a_small_page_and_more_get_no_more_diagrams(tmp_path, mo
 @pytest.mark.parametrize("soft", [False, True])
 def test_hard_scores_and_soft_labels_give_a_whole_page(tmp_path, soft):
     _, truth, target, groups = simulated()
-    audit = torchmc.audit(target, truth if soft else target, groups, top_label=True)
+    scores = target.clamp(1e-7, 1 - 1e-7) if soft else target
+    audit = torchmc.audit(scores, truth if soft else target, groups, top_label=True)
     page = page_of(audit, tmp_path)
     assert "nan" not in str(page.body).lower()
     assert all(path["d"] for path in page.select(".curve"))

@@ -84,10 +84,12 @@ def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
     axes = figure.add_subplot()
     colour, decimals = OFF if finding.flagged else FINE, decimals_of(audit)
     is_drawn = density > sparse_density(audit)
+    lower, upper = (values.clip(mesh[0], mesh[-1]) for values in (lower, upper))
+    axes.fill_between(mesh, lower, upper, where=is_drawn, color=BAND, linewidth=1.5)
     if curves.in_log_odds:
         _in_log_odds(axes.xaxis, mesh)
         _in_log_odds(axes.yaxis, mesh)
-        rate, lower, upper = (values.clip(mesh[0], mesh[-1]) for values in (rate, lower, upper))
+        rate = rate.clip(mesh[0], mesh[-1])
         axes.plot(mesh, mesh, color=MUTED, linestyle="--", linewidth=1)
         widths = 4 + 50 * density[is_drawn] / density.max()
         axes.scatter(mesh[is_drawn], rate[is_drawn], widths, colour, linewidths=0, zorder=3)
@@ -97,7 +99,6 @@ def plot_reliability(audit: "Audit", group: int | str | None = None) -> Figure:
         _draw_with_relplot(axes, mesh, rate, density, finding.smece, colour)
         note = f"noise floor: {finding.noise_floor:.{decimals}f}"
         axes.text(0.05, 0.84, note, color=MUTED, zorder=1000)
-    axes.fill_between(mesh, lower, upper, where=is_drawn, color=BAND, linewidth=1.5, zorder=0)
     across, up = axis_labels(audit)
     axes.set(xlabel=across, ylabel=up)
     axes.set_title(f"{_short(finding.name, 28)} ({finding.rows:,} rows)", fontsize=11, pad=10)
@@ -171,18 +172,21 @@ def plot_adjustments(adjustments: "Adjustments", *, max_groups: int = 24) -> Fig
     scores, shift = _array(adjustments.scores), _array(adjustments.shift)
     if not len(shift):
         raise ValueError("The head was fitted without groups, so it has no adjustments to draw.")
+    if in_log_odds := scores[0] > 0:  # where a change in probability would show only at one end
+        moved = (adjustments.scores + adjustments.shift).logit(1e-12)
+        shift = _array(moved - adjustments.scores.logit())
     reach = np.abs(np.nan_to_num(shift)).max(1)
     shown = np.argsort(-reach, kind="stable")[:max_groups]
     columns = min(4, len(shown))
     lines = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(max(5, 0.8 + 2.4 * columns), 1 + 2 * lines))
-    limit = max(0.02 * min(1, scores[-1], 1 - scores[0]), 1.1 * reach.max())
+    limit = max(0.1 if in_log_odds else 0.02, 1.1 * reach.max())
     for place, index in enumerate(shown, start=1):
         axes = figure.add_subplot(lines, columns, place, xlim=(0, 1), ylim=(-limit, limit))
         axes.axhline(0, color=MUTED, linewidth=0.8)
         axes.fill_between(scores, shift[index], color=FINE, alpha=0.15, linewidth=0)
         axes.plot(scores, shift[index], color=FINE, linewidth=2, marker=".", clip_on=False)
-        if scores[0] > 0:
+        if in_log_odds:
             _in_log_odds(axes.xaxis, scores, most=3)
         else:
             axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
@@ -192,7 +196,9 @@ def plot_adjustments(adjustments: "Adjustments", *, max_groups: int = 24) -> Fig
     if len(shown) < len(shift):
         figure.suptitle(f"The {len(shown)} most moved of {len(shift):,} groups")
     figure.supxlabel("Globally calibrated probability", color=MUTED, fontsize=10)
-    figure.supylabel("Change in probability", color=MUTED, fontsize=10)
+    figure.supylabel(
+        f"Change in {'log odds' if in_log_odds else 'probability'}", color=MUTED, fontsize=10
+    )
     return figure
 
 

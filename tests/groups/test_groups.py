@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import warnings
 from itertools import combinations
 
 import numpy as np
@@ -307,3 +308,30 @@ def test_levels_that_differ_only_in_case_are_two_only_when_asked():
     with pytest.raises(ValueError, match="both 'Male' and 'male'"):
         Groups(["sex"]).fit(table)
     assert len(Groups(levels=["sex"]).fit(table)) == 3
+
+
+def test_rows_in_none_of_a_columns_groups_are_reported_also_after_loading():
+    table = {"sex": ["F", "M", "F"], "age": [25, 40, 70]}
+    fitted = Groups(["sex"], ranges={"age": [60]}, depth=2).fit(table)
+    stored = fitted.to_dict()
+    new = {"sex": ["F", "f"], "age": [None, 30]}
+    for groups in (fitted, Groups.from_dict(stored)):
+        with pytest.warns(UserWarning, match="none of its groups") as caught:
+            groups(new)
+        sex, age = (str(warning.message) for warning in caught)
+        assert "'sex': 1 of the rows are in none of its groups, such as 'f' in row 1" in sex
+        assert "such as None in row 0" in age
+    del stored["covering"]  # as the first release stored them
+    with pytest.warns(UserWarning, match="'f' in row 1"):
+        Groups.from_dict(stored)(new)
+    with warnings.catch_warnings(action="error"):
+        Groups(["sex"], min_size=2).fit(table)(table)
+
+
+def test_whole_numbers_that_were_taken_for_amounts_are_stated():
+    table = {"zip": 10_000 + np.arange(1000) % 100, "age": 18 + np.arange(1000) % 60}
+    with pytest.warns(UserWarning, match="'zip' was taken for an amount") as caught:
+        groups = Groups(["zip", "age"]).fit(table)
+    assert (len(caught), groups.guessed) == (1, ["zip", "age"])
+    assert "['zip', 'age'] taken for amounts" in repr(groups)
+    assert Groups(quantiles={"zip": 4}).fit(table).guessed == []

@@ -3,12 +3,14 @@ import math
 import numpy as np
 import pytest
 import torch
+from sklearn.isotonic import isotonic_regression
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
 from tests.examples import calibrated, draw, miscalibrated
-from torchmc import GroupSplines
+from torchmc import Groups, GroupSplines
 from torchmc._solvers.splines.knots import along, locate
 from torchmc._solvers.splines.likelihood import Apart, Placed, Together, find_cells, on_intervals
+from torchmc._solvers.splines.rising import made_rising
 from torchmc.functional import smooth_ece
 
 
@@ -172,3 +174,55 @@ def test_the_explanation_is_the_move_beyond_the_global_curve():
         assert part["rows"].sum() == member.sum()
         mean = np.average(part["shift"], weights=part["rows"])
         assert mean == pytest.approx(move[member].mean().item(), abs=1e-6)
+
+
+def falls(head, groups):
+    """The most by which any of these memberships' probability falls as the score rises."""
+    patterns, scores = groups.unique(dim=0), torch.linspace(-6, 6, 60).double().to(groups.device)
+    probs = head(scores.repeat(len(patterns)), patterns.repeat_interleave(len(scores), 0))
+    return -probs.view(len(patterns), -1).diff().min().item()
+
+
+def test_it_never_falls_with_the_score_in_any_groups(device):
+    logits, _, groups = calibrated(30_000, 6, shares=(0.3, 0.5))
+    slope = 1 - 0.6 * groups[:, :3].sum(1)
+    head = GroupSplines().fit(logits, draw((slope * logits).sigmoid()), groups)
+    assert falls(head, groups.cpu()) < 0
+    on_host = head(logits.cpu(), groups.cpu())
+    torch.testing.assert_close(head(logits, groups).cpu(), on_host)
+    head.knot_mass = head.knot_mass[:0]
+    assert falls(head, groups.cpu()) > 0.001
+    unchanged = groups[:, :3].sum(1).cpu() == 0
+    torch.testing.assert_close(head(logits.cpu(), groups.cpu())[unchanged], on_host[unchanged])
+
+
+def test_a_falling_curve_becomes_its_isotonic_regression():
+    torch.manual_seed(0)
+    curves, knots, mass = (
+        torch.randn(50, 7).double(),
+        torch.rand(7).double().cumsum(0),
+        torch.rand(7).double(),
+    )
+    for found, given in zip(made_rising(curves, knots, mass), curves, strict=True):
+        expected = isotonic_regression(given.cumsum(0) + 0.99 * knots, sample_weight=mass)
+        np.testing.assert_allclose(found.cumsum(0) + 0.99 * knots, expected)
+
+
+def test_an_unknown_level_gets_its_columns_average_correction(device):
+    logits, _, others = (column.cpu() for column in calibrated(40_000))
+    place = torch.arange(40_000)
+    table = {"region": place % 3, "age": torch.where(place % 10 == 0, 70.0, 20 + place % 20)}
+    truth = (logits + 2 * (table["age"] > 60) - 0.3 * table["region"]).sigmoid()
+    groups = Groups(["region"], ranges={"age": [30, 60]}).fit(table)
+    members = torch.cat([others, groups(table)], 1)
+    head = GroupSplines().fit(logits.to(device), draw(truth), members)
+    assert head.partitions.tolist() == [[4, 7], [7, 10]]
+    with pytest.warns(UserWarning, match="'age': 40,000 of the rows are in none of its groups"):
+        unknown = torch.cat([others, groups({**table, "age": table["age"] * math.nan})], 1)
+    known, found = (
+        head(logits.double().to(device), m.to(device)).cpu() for m in (members, unknown)
+    )
+    assert (found.logit() - known.logit()).mean().abs() < 0.01
+    assert (found - truth).mean().abs() < 0.01
+    mixed = torch.where(place[:, None] % 2 == 0, members, unknown)
+    torch.testing.assert_close(head(logits.double(), mixed), known.where(place % 2 == 0, found))

@@ -12,7 +12,7 @@ import torchmc as mc
 from tests.examples import HEADS, miscalibrated, rows_for
 from torchmc.heads import pack
 
-# Written by format version 1. Never regenerate them: every release must open these very bytes.
+# Written by each format version. Never regenerate them: every release must open these very bytes.
 RELEASED = Path(__file__).parent / "format_1"
 
 
@@ -23,13 +23,26 @@ def saved(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("head-*")), ids=lambda path: path.stem)
-def test_version_1_files_give_their_outputs(path):
-    expected, head = json.loads((RELEASED / "expected.json").read_text()), mc.load(path)
+@pytest.mark.filterwarnings("ignore:column")  # the rows have a new level and a gap
+@pytest.mark.parametrize(
+    "path",
+    sorted(RELEASED.parent.glob("format_*/head-*")),
+    ids=lambda p: f"{p.parent.name} {p.stem}",
+)
+def test_stored_files_give_their_outputs_also_once_saved_again(path, tmp_path):
+    mc.load(path).save(tmp_path / "again")
+    expected, head = json.loads((path.parent / "expected.json").read_text()), mc.load(path)
     logits = torch.tensor(expected["class logits" if head.multiclass else "logits"]).double()
     probs = head(logits, head.groups(expected["columns"]))
     torch.testing.assert_close(probs.float(), torch.tensor(expected["outputs"][path.name]))
     assert head.metadata == {"note": "simulated"}
+    assert torch.equal(mc.load(tmp_path / "again")(logits, head.groups(expected["columns"])), probs)
+
+
+def test_a_version_1_head_still_explains_itself():
+    moves = mc.load(RELEASED / "head-12-GroupSplines.safetensors").explain()
+    assert moves.scores.tolist() == pytest.approx([step / 10 for step in range(11)])
+    assert len(moves.to_frame()) == (moves.counts > 0).sum() > 0
 
 
 def test_every_head_has_a_version_1_file():
@@ -50,7 +63,7 @@ def rewrite(path, change):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: torch.save(mc.PlattScaling(), path), "not a torchmc head"),
         (lambda path: safetensors.torch.save_file({"w": torch.ones(1)}, path), "did not write"),
-        (lambda path: rewrite(path, lambda d, _: d.update(format_version=2)), "upgrade torchmc"),
+        (lambda path: rewrite(path, lambda d, _: d.update(format_version=3)), "upgrade torchmc"),
         (lambda path: rewrite(path, lambda d, _: d["head"].update({"class": "load"})), "not one"),
         (lambda path: rewrite(path, lambda _, tables: tables.pop("shift")), "damaged"),
     ],

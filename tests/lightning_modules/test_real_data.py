@@ -8,10 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_modules.data import HMDA, MEPS, QMNIST, BankMarketing, CreditDefault
 from lightning_modules.study import BaseModel, Study
+from torchmc import Groups, GroupSplines
 
 # Appendix C: rows and label mean of each group, then of the whole table.
 APPENDIX_C = {
@@ -44,7 +48,7 @@ def test_feature_widths(real_data):
 
 def test_hmda_leaves_out_the_column_that_gives_the_label_away(real_data):
     data = HMDA("NV", purchaser_type=True, max_rows=20_000)
-    rows = data.frame.drop(columns="label")
+    rows = data.frame.drop(columns=["ID", data.label])
     leaking = data.encode(rows)
     sold = ~leaking["purchaser_type_0"] if "purchaser_type_0" in leaking else leaking.purchaser_type
     assert data.target[sold.to_numpy() > 0].all()
@@ -119,3 +123,15 @@ def test_the_main_job_gives_the_same_figures_through_the_kernels(real_data, tmp_
         figures[kernels] = {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"]}
     assert {"val/smece/max", "calibration/ece/max", "test/calibrated/smece/max"} < set(figures["1"])
     assert figures["1"] == pytest.approx(figures["0"], abs=1e-6)
+
+
+def test_no_credit_default_customers_probability_falls_with_the_score(real_data):
+    data = CreditDefault()
+    table = data.frame.drop(columns=["ID", data.label])
+    members = Groups(table.columns, min_size=0.01).fit(table)(table)
+    features, target = StandardScaler().fit_transform(data.features), data.target
+    model = LogisticRegression().fit(features[:10_000], target[:10_000])
+    logits = torch.tensor(model.decision_function(features[10_000:]))
+    head = GroupSplines().fit(logits, target[10_000:], members[10_000:])
+    probs = [head(torch.full_like(logits, x / 4), members[10_000:]) for x in range(-20, 20)]
+    assert torch.stack(probs).diff(dim=0).min() > 0

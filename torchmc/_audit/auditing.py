@@ -105,7 +105,8 @@ def audit(
     any_flagged, rise, observations, detectable, standard_error = figures
     culprits: list[Culprit] = []
     bias = error = torch.full_like(found["error"], math.nan)
-    if any_flagged and (tested := names + class_names):
+    backwards = bool(any_flagged) and rise < -BEYOND_DOUBT  # which no rising curve would mend
+    if any_flagged and not backwards and (tested := names + class_names):
         culprits, bias, error = after_global_correction(rows, tested, traits, scale, settings)
     found |= {"recalibrated_score": found["observed_rate"] + bias, "recalibrated_error": error}
     found["detectable"] = found["detectable"].clamp(max=1)
@@ -135,7 +136,7 @@ def audit(
         weighted=traits.weighted and count is None,
         top_label=top_label or predicted is not None,
         rare=scale.is_rare,
-        backwards=bool(any_flagged) and rise < -BEYOND_DOUBT,
+        backwards=backwards,
         rows_needed=rows_needed,
         gain=None,
     )

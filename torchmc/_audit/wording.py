@@ -16,8 +16,10 @@ def summary(audit: "Audit") -> str:
         "recalibrate": _recalibrate,
         "multicalibrate": _multicalibrate,
     }
-    sentences = [f"Check first: {BACKWARDS}."] if audit.backwards else []
-    sentences.append(advise[audit.verdict](audit, findings(audit)))
+    sentences = [advise[audit.verdict](audit, findings(audit))]
+    if audit.backwards:
+        whose = "The scores" if audit.gain is None else "The head has only flattened scores that"
+        sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
     if empty := int((audit.count == 0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
     if audit.top_label:
@@ -85,6 +87,8 @@ def _recalibrate(audit: "Audit", found: list[Finding]) -> str:
     if not found[-1].flagged:
         worst = max((group for group in found if group.flagged), key=lambda group: group.error)
         text += f' For "{worst.name}" they are {_fault(audit, worst)}.'
+    if audit.backwards:
+        return text
     if len(found) > 1:
         text += " No group stands out once one correction is made for everyone."
     if audit.gain is not None:

@@ -26,7 +26,7 @@ _NOT_LOGITS = (
 )
 _SWAPPED = (
     "every score is 0 or 1 and the labels are fractions, so the two look swapped: torchmc takes "
-    "the scores first, and then the labels"
+    "the scores first. If they are meant, clamp the scores to just inside 0 and 1"
 )
 
 
@@ -47,7 +47,10 @@ def check_order(scores: Tensor, target: Tensor, *, strict: bool) -> None:
     scores, target = _some(scores), _some(target)
     are_hard = ((scores == 0) | (scores == 1)).all()
     if all(read_numbers([are_hard, (target.frac() > 0).sum() > len(target) / 2])):
-        say(_SWAPPED, strict and len(target.unique()) > _MOST_SHARES)
+        # True hard scores are nearer to soft labels than draws from those labels would be.
+        like_draws = (scores.double() - target).square().sum() > 0.9 * (target * (1 - target)).sum()
+        is_sure = bool(like_draws) or not scores.is_floating_point()
+        say(_SWAPPED, strict and is_sure and len(target.unique()) > _MOST_SHARES)
 
 
 def check_logits(

@@ -14,7 +14,7 @@ from torchmc._inputs.arguments import name_groups
 from torchmc._inputs.rows import Rows
 from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.cells import nearest_node
-from torchmc._ops.policy import in_blocks
+from torchmc._ops.policy import can_look, in_blocks
 from torchmc._solvers.splines.corrections import Corrections, corrected_logits, fit_corrections
 from torchmc._solvers.splines.evidence import as_evidence
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
@@ -87,9 +87,10 @@ class GroupSplines(Head):
         *("global_knots", "global_values", *Corrections._fields, *Partitions._fields),
         *("moved_rows", "moved_by", "moved_at"),
     )
-    later_tables = ("above", *Partitions._fields, "moved_at")
+    later_tables = ("knot_mass", *Partitions._fields, "moved_at")
     global_knots: Tensor
     global_values: Tensor
+    knot_mass: Tensor
     moved_rows: Tensor
     moved_by: Tensor
     moved_at: Tensor
@@ -132,23 +133,28 @@ class GroupSplines(Head):
         return corrected_logits(logits, member, Corrections(*corrections)).sigmoid()
 
     def _numbers_a_row(self, logits: Tensor) -> int:
-        return 32 + self.num_groups // 2
+        return 32 + self.num_groups // 2 + (0 if can_look(logits) else self.knot_mass.shape[0] ** 2)
 
 
 def _moves(rows: Rows, corrected: Tensor) -> Tables:
     """What ``explain`` shows, from globally calibrated probabilities and the final logits."""
     scale = Scale(rows)
+    scores = scale.mesh(_EXPLAINED_SCORES)
 
     def spread(block: slice) -> tuple[Tensor, Tensor]:
         part = rows.take(block)
-        change = part.weighted(corrected[block].sigmoid() - part.score)
-        amounts = torch.stack([part.count_or_ones(), part.weight_or_ones(), change])
-        return nearest_node(scale.drawn(part.score), _EXPLAINED_SCORES), amounts
+        node, probs = nearest_node(scale.drawn(part.score), _EXPLAINED_SCORES), part.score
+        moved = corrected[block]
+        if scale.is_rare:  # the rows at a node differ severalfold, so each move is taken to it
+            probs = scores.take(node)
+            moved = moved - part.score.logit() + probs.logit()
+        change = part.weighted(moved.sigmoid() - probs)
+        return node, torch.stack([part.count_or_ones(), part.weight_or_ones(), change])
 
     sums = corrected.new_zeros(3, rows.groups.num_groups, _EXPLAINED_SCORES)
     counts, mass, change = rows.groups.add_sums(sums, spread)
     return {
         "moved_rows": counts.round().long(),
         "moved_by": torch.where(counts > 0, change / mass, 0),
-        "moved_at": scale.mesh(_EXPLAINED_SCORES),
+        "moved_at": scores,
     }

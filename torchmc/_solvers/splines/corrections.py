@@ -30,11 +30,11 @@ from torchmc._solvers.splines.likelihood import (
     on_intervals,
 )
 from torchmc._solvers.splines.posterior import Posterior
+from torchmc._solvers.splines.rising import could_fall, made_rising
 from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, Tiers, on_a_grid
 
 _BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
 _MOST_PAIRS = 32  # part of the file format: see Corrections
-_LEAST_SLOPE = 0.01
 _PAIR_SURPRISE = 4.0  # in standard errors
 
 
@@ -45,20 +45,18 @@ class Corrections(NamedTuple):
     comes first, then at most 32 true pairs, then single groups. ``curves`` is ``(T, K)``: the
     value at the first of the ``(K,)`` ``knots``, then the rise to each next.
 
-    Where a row's terms together would make its logit fall over an interval, it is lifted to rise
-    slightly there. ``above`` is the ``(K - 1,)`` share of the calibration rows that such a lift
-    raises, which is taken off all so that the mean stays. Without it nothing is lifted.
+    ``knot_mass`` is each knot's say when a row's curve is made to rise; if it is empty, none is.
     """
 
     pairs: Tensor
     knots: Tensor
     curves: Tensor
-    above: Tensor
+    knot_mass: Tensor
 
 
 def corrected_logits(logits: Tensor, member: Tensor, corrections: Corrections) -> Tensor:
     """``member`` is ``(N, G)`` membership as numbers."""
-    pairs, knots, curves, above = corrections
+    pairs, knots, curves, knot_mass = corrections
     columns, leading = pad(member, (0, 1), value=1), 1 + _MOST_PAIRS
     one, other = (columns.gather(1, pairs[:leading, i].expand(logits.shape[0], -1)) for i in (0, 1))
     own = torch.where(pairs[:leading, 0] == pairs[:leading, 1], one, one * other) @ curves[:leading]
@@ -66,15 +64,12 @@ def corrected_logits(logits: Tensor, member: Tensor, corrections: Corrections) -
         by_group = curves.new_zeros(member.shape[1], curves.shape[1])
         by_group = by_group.index_put((pairs[leading:, 0],), curves[leading:])
         own = own + member @ by_group
-    level, rises = own[:, 0], own[:, 1:]
-    if above.shape[0]:
-        lift = ((knots[:-1] - knots[1:]) * (1 - _LEAST_SLOPE) - rises).relu()
-        level, rises = level - (lift * above).sum(1), rises + lift
-    return logits + level + (rises * along(logits, knots)).sum(1)
+    own = made_rising(own, knots, knot_mass) if knot_mass.shape[0] else own
+    return logits + own[:, 0] + (own[:, 1:] * along(logits, knots)).sum(1)
 
 
 def fit_corrections(rows: Rows, noise: Tensor) -> tuple[Corrections, Tensor]:
-    """Corrections to globally calibrated logits, and the ``(N,)`` logits before any lift.
+    """Corrections to globally calibrated logits, and their ``(N,)`` sums with those logits.
 
     The weights and the ``(G + 1,)`` noise are those of :func:`as_evidence`.
     """
@@ -84,18 +79,17 @@ def fit_corrections(rows: Rows, noise: Tensor) -> tuple[Corrections, Tensor]:
     at_knots, scale = (part[None] for part in smooth_basis(mesh))
     joint, apart = _stages(sizes / mass.sum(), rows.groups.disjoint_runs())
 
-    above = 1 - mesh.mass.cumsum(0)[:-1]
     basis, tiers = on_intervals(at_knots), on_a_grid(_BELIEF, scale)
-    sent = iter(moved(rows.score.device, *basis, *tiers, mesh.knots, above, *joint, *apart))
+    sent = iter(moved(rows.score.device, *basis, *tiers, mesh.knots, *joint, *apart))
     basis, tiers = Basis(*islice(sent, len(basis))), Tiers(*islice(sent, len(tiers)))
-    fit, above = _Fit(rows, noise, next(sent), basis, tiers), next(sent)
+    fit = _Fit(rows, noise, next(sent), basis, tiers)
     for number, groups in enumerate(islice(sent, len(joint))):
         fit.add_overlapping(groups, with_pairs=number == 0)
     for groups in sent:
         fit.add_disjoint(groups)
     if apart:  # once groups are told apart, everyone's curve is steeper than it was over them all
         fit.add_overlapping(groups[:0], with_pairs=False)
-    return Corrections(torch.cat(fit.terms), fit.knots, fit.curves(), above), fit.logits
+    return fit.corrections(), fit.logits
 
 
 def _stages(share: Tensor, runs: list[range]) -> tuple[list[Tensor], list[Tensor]]:
@@ -127,9 +121,18 @@ class _Fit:
         self.terms = [self.interval.new_full((1, 2), rows.groups.num_groups)]
         self.coefficients = [torch.zeros_like(knots)[None]]
 
-    def curves(self) -> Tensor:
+    def corrections(self) -> Corrections:
         values = torch.cat(self.coefficients) @ self.basis.at_knots[0].T
-        return pad(values, (1, 0)).diff()
+        curves = pad(values, (1, 0)).diff()
+        mass = self._knot_mass() if could_fall(curves, self.knots) else self.knots[:0]
+        return Corrections(torch.cat(self.terms), self.knots, curves, mass)
+
+    def _knot_mass(self) -> Tensor:
+        """``(K,)`` shares of the log loss's curvature."""
+        lines = self.knots.new_zeros(2, self.intervals)
+        whole, at_stop = self._placed(self.interval).sums(lines)[3:5]
+        mass = pad(whole - at_stop, (0, 1)) + pad(at_stop, (1, 0))
+        return (mass / mass.sum()).nan_to_num(0).clamp(min=1e-6)
 
     def add_overlapping(self, groups: Tensor, with_pairs: bool) -> None:
         """Fit ``groups`` jointly and perhaps again, with the pairs of them that are still off."""
