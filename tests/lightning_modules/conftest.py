@@ -1,3 +1,5 @@
+from urllib.parse import urlsplit
+
 import pooch
 import pytest
 
@@ -7,13 +9,13 @@ from tests.lightning_modules import layouts
 @pytest.fixture(autouse=True)
 def no_publishers(monkeypatch):
     """Fail a test that would download from anywhere but its own server."""
-    retrieve = pooch.retrieve
+    download = pooch.HTTPDownloader.__call__
 
-    def local_only(url, *args, **kwargs):
-        assert url.startswith("http://127.0.0.1:"), f"a test asked for {url}"
-        return retrieve(url, *args, **kwargs)
+    def local_only(self, url, *args):
+        assert urlsplit(url).hostname == "127.0.0.1", f"a test asked for {url}"
+        return download(self, url, *args)
 
-    monkeypatch.setattr(pooch, "retrieve", local_only)
+    monkeypatch.setattr(pooch.HTTPDownloader, "__call__", local_only)
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,21 @@
 """Downloading and unpacking, against a server on this machine."""
 
+import shutil
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
+import pooch
 import pytest
 
 from lightning_modules.data import BankMarketing, CivilComments
-from lightning_modules.data.sources import fetch, fetch_unpacked
+from lightning_modules.data.sources import RETRIES, fetch, fetch_unpacked
 from tests.lightning_modules import layouts
+
+ARCHIVE = layouts.zipped({"rows.csv": "1,2\n" * 999})
+PAGE = b"<!DOCTYPE html><html>Please sign in</html>"
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -16,10 +24,14 @@ class Publisher(BaseHTTPRequestHandler):
         content = self.server.files.get(self.path)
         if content is None:
             return self.send_error(404)
+        mishap = self.server.mishaps.pop(0) if self.server.mishaps else None
+        if mishap == "busy":
+            return self.send_error(503)
+        content = PAGE if mishap == "page" else content
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[: self.server.hang_up_after])
+        self.wfile.write(content[: 100 if mishap == "cut" else self.server.hang_up_after])
 
     def log_message(self, *_):
         pass
@@ -29,8 +41,10 @@ class Publisher(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHMC_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(pooch.core, "time", SimpleNamespace(sleep=lambda seconds: None))
     with HTTPServer(("127.0.0.1", 0), Publisher) as running:
         running.files, running.requests, running.hang_up_after = {}, 0, None
+        running.mishaps = []
         running.url = f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running
@@ -68,12 +82,63 @@ def test_a_broken_connection_leaves_no_file(server, tmp_path):
     assert fetch("set", f"{server.url}/rows.zip").stat().st_size == 50_000
 
 
+@pytest.mark.parametrize("mishap", ["busy", "cut", "page"])
+def test_a_download_is_tried_again(server, mishap):
+    server.files["/rows.zip"], server.mishaps = ARCHIVE, [mishap] * RETRIES
+    assert fetch("set", f"{server.url}/rows.zip").read_bytes() == ARCHIVE
+    assert server.requests == RETRIES + 1
+
+
+@pytest.mark.parametrize("name", ["rows.zip", "rows.csv", "blob/"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (PAGE, "a web page"),
+        (b"\xef\xbb\xbf\r\n  <HTML>Quota exceeded", "a web page"),
+        (b"<?xml version='1.0'?><Error>AccessDenied</Error>", "a web page"),
+        (b'{"error": "rate limit"}', "a web page"),
+        (b"", "empty"),
+        (ARCHIVE[:-50], "part of a zip"),
+    ],
+    ids=["html", "padded", "xml", "json", "empty", "cut"],
+)
+def test_what_is_not_the_data_is_never_kept(server, tmp_path, name, content, cause):
+    server.files[f"/{name}"] = content
+    with pytest.raises(FileNotFoundError, match=cause):
+        fetch("set", f"{server.url}/{name}")
+    assert list((tmp_path / "data/set").iterdir()) == []
+
+
+def test_a_page_that_is_already_in_the_folder_is_named(server, tmp_path):
+    (tmp_path / "data/set").mkdir(parents=True)
+    (tmp_path / "data/set/rows.csv").write_bytes(PAGE)
+    with pytest.raises(ValueError, match=r"rows\.csv is a web page.*Delete it"):
+        fetch("set", f"{server.url}/rows.csv")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_certificate_error_keeps_its_cause(server, tmp_path):
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key -out cert"
+    subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    accept = server.get_request
+
+    def accept_with_tls():
+        connection, address = accept()
+        return context.wrap_socket(connection, server_side=True), address
+
+    server.get_request = accept_with_tls
+    with pytest.raises(FileNotFoundError, match=r"certificate verify failed: self.signed"):
+        fetch("set", f"https://127.0.0.1:{server.server_port}/rows.zip")
+
+
 @pytest.mark.parametrize(
     ("archive", "cause"),
     [
         (layouts.tarred({"rows.csv": "1", "../../escaped": "1"}), "damaged or unsafe"),
         (layouts.tarred({"rows.csv": str(list(range(9999)))})[:5000], "damaged or unsafe"),
-        (b"<html>Please sign in</html>", "damaged or unsafe"),
+        (b"Please sign in", "damaged or unsafe"),
         (layouts.tarred({"other.csv": "1"}), "holds no rows.csv"),
     ],
     ids=["escaping", "truncated", "foreign", "incomplete"],
