@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from importlib.resources import files
 from typing import Any, Self
@@ -22,6 +23,7 @@ MIN_GROUP_SHARE = 0.005
 TABLE_SCORING_BATCH = 4096
 
 Batch = tuple[Tensor | list[str], Tensor, Tensor]
+Reader = Callable[[np.ndarray], Tensor | list[str]]
 
 
 def hash_rows(frame: pd.DataFrame) -> bytes:
@@ -65,9 +67,13 @@ class GroupedDataModule(LightningDataModule, ABC):
     def read(self) -> pd.DataFrame:
         """All rows, with class numbers in the column ``self.label``."""
 
+    @property
     @abstractmethod
-    def inputs(self, rows: np.ndarray) -> Tensor | list[str]:
-        """What the model sees of these rows."""
+    def inputs(self) -> Reader:
+        """``inputs(rows)`` is what the model sees of these rows.
+
+        Loader workers are sent this function, so it should hold arrays and not the module.
+        """
 
     @abstractmethod
     def describe_inputs(self) -> bytes:
@@ -120,6 +126,10 @@ class GroupedDataModule(LightningDataModule, ABC):
             vars(other).pop(name, None)
         return other
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A subclass's `inputs` may be a method, which takes the module along to a worker.
+        return vars(self) | {"trainer": None}
+
     def train_dataloader(self) -> DataLoader[Batch]:
         return self.loader("train")
 
@@ -142,7 +152,7 @@ class GroupedDataModule(LightningDataModule, ABC):
         # A table's rows are small, so many can be scored at once.
         size = TABLE_SCORING_BATCH if self.is_table and split != "train" else self.batch_size
         return DataLoader(
-            _Batches(self, rows),
+            _Batches(self.inputs, self.target, self.membership, rows),
             batch_size=min(size, len(rows)),
             shuffle=split == "train",
             drop_last=split == "train",
@@ -154,8 +164,8 @@ class GroupedDataModule(LightningDataModule, ABC):
 class _Batches(Dataset[Any]):
     """Indexes a whole batch at once; row by row, loading would cost more than an MLP's step."""
 
-    def __init__(self, data: GroupedDataModule, rows: np.ndarray) -> None:
-        self.data, self.rows = data, rows
+    def __init__(self, inputs: Reader, target: Tensor, groups: Tensor, rows: np.ndarray) -> None:
+        self.inputs, self.target, self.groups, self.rows = inputs, target, groups, rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -165,4 +175,4 @@ class _Batches(Dataset[Any]):
 
     def __getitems__(self, positions: list[int]) -> Batch:
         rows = self.rows[positions]
-        return self.data.inputs(rows), self.data.target[rows], self.data.membership[rows]
+        return self.inputs(rows), self.target[rows], self.groups[rows]

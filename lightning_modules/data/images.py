@@ -1,7 +1,7 @@
 """The paper's two image datasets, and QMNIST as a small one with real groups."""
 
 import gzip
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from lightning_modules.data.base import GroupedDataModule
+from lightning_modules.data.base import GroupedDataModule, Reader
 from lightning_modules.data.sources import WILDS, fetch, fetch_unpacked
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -24,6 +24,20 @@ def normalize(pixels: np.ndarray) -> Tensor:
     return torch.tensor(scaled, dtype=torch.float32).permute(0, 3, 1, 2).contiguous()
 
 
+def _square(path: str, size: int) -> np.ndarray:
+    with Image.open(path) as image:
+        upright = ImageOps.exif_transpose(image).convert("RGB")
+    return np.asarray(ImageOps.fit(upright, (size, size), Image.Resampling.BILINEAR))
+
+
+def _read_files(paths: np.ndarray, size: int, rows: np.ndarray) -> Tensor:
+    return normalize(np.stack([_square(path, size) for path in paths[rows]]))
+
+
+def _read_pixels(pixels: np.ndarray, positions: np.ndarray, rows: np.ndarray) -> Tensor:
+    return normalize(pixels[positions[rows]])
+
+
 class ImageDataModule(GroupedDataModule):
     """Rows whose inputs are the image files named in the column ``self.image``.
 
@@ -33,15 +47,13 @@ class ImageDataModule(GroupedDataModule):
     image = "image"
     size = 224
 
-    def inputs(self, rows: np.ndarray) -> Tensor:
-        return normalize(
-            np.stack([self._pixels(path) for path in self.frame[self.image].iloc[rows]])
-        )
+    @cached_property
+    def _paths(self) -> np.ndarray:
+        return self.frame[self.image].to_numpy(dtype=object)
 
-    def _pixels(self, path: str) -> np.ndarray:
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image).convert("RGB")
-        return np.asarray(ImageOps.fit(upright, (self.size, self.size), Image.Resampling.BILINEAR))
+    @property
+    def inputs(self) -> Reader:
+        return partial(_read_files, self._paths, self.size)
 
     def describe_inputs(self) -> bytes:
         # Reading every image would take as long as an epoch.
@@ -104,8 +116,9 @@ class QMNIST(GroupedDataModule):
         )
         return digits.assign(position=digits.index)
 
-    def inputs(self, rows: np.ndarray) -> Tensor:
-        return normalize(self.pixels[self.frame["position"].to_numpy()[rows]])
+    @property
+    def inputs(self) -> Reader:
+        return partial(_read_pixels, self.pixels, self.frame["position"].to_numpy())
 
     def describe_inputs(self) -> bytes:
         return self.pixels[self.frame["position"]].tobytes()

@@ -120,14 +120,14 @@ class Table(FileDataModule, TabularDataModule):
         return self.named_features or [c for c in self.frame if loose(c) != loose(self.label)]
 
     @cached_property
-    def _encoders(self) -> dict[str, Groups | tuple[float, float]]:
-        """For each feature its levels, or else its mean and deviation."""
+    def _encoders(self) -> dict[str, Groups | tuple[float, float, bool]]:
+        """For each feature its levels, or else its mean, its deviation and whether it has gaps."""
         train = self.frame.iloc[self.splits.train]
-        encoders: dict[str, Groups | tuple[float, float]] = {}
+        encoders: dict[str, Groups | tuple[float, float, bool]] = {}
         for name in self.feature_columns:
             if Column(self.frame, name).is_numeric():
                 values = _finite_numbers(train, name)
-                encoders[name] = values.mean(), values.std(ddof=0) or 1.0
+                encoders[name] = values.mean(), values.std(ddof=0) or 1.0, values.hasnans
             elif train[name].nunique() > min(MAX_LEVELS, len(train) / 2):
                 problem = (
                     f"{train[name].nunique():,} different values are too many for a category. "
@@ -145,10 +145,10 @@ class Table(FileDataModule, TabularDataModule):
             if isinstance(encoder, Groups):
                 parts.append(pd.DataFrame(encoder(frame).numpy(), columns=encoder.names))
                 continue
-            mean, deviation = encoder
+            mean, deviation, has_gaps = encoder
             values = _finite_numbers(frame, name)
             parts.append(((values - mean) / deviation).fillna(0))
-            if _finite_numbers(self.frame.iloc[self.splits.train][[name]], name).hasnans:
+            if has_gaps:
                 parts.append(values.isna().rename(f"{name} is missing"))
         return pd.concat(parts, axis=1).astype(np.float32)
 

@@ -1,8 +1,9 @@
 """The paper's five tables, each read from its publisher's layout."""
 
 from abc import abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from io import BytesIO
+from operator import getitem
 from typing import Any
 from zipfile import ZipFile
 
@@ -11,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_modules.data.base import GroupedDataModule
+from lightning_modules.data.base import GroupedDataModule, Reader
 from lightning_modules.data.sources import data_folder, fetch
 
 UCI = "https://archive.ics.uci.edu/static/public"
@@ -35,8 +36,9 @@ class TabularDataModule(GroupedDataModule):
     def num_features(self) -> int:  # type: ignore[override]
         return self.features.shape[1]
 
-    def inputs(self, rows: np.ndarray) -> Tensor:
-        return self.features[rows]
+    @property
+    def inputs(self) -> Reader:
+        return partial(getitem, self.features)
 
     def describe_inputs(self) -> bytes:
         return self.features.numpy().tobytes()

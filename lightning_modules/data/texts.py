@@ -1,6 +1,7 @@
 """The paper's two text datasets."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,10 @@ import pandas as pd
 from lightning_modules.data.base import GroupedDataModule, hash_rows
 from lightning_modules.data.sources import WILDS, fetch_unpacked
 from lightning_modules.words import build_vocabulary
+
+
+def _read_texts(texts: np.ndarray, rows: np.ndarray) -> list[str]:
+    return texts[rows].tolist()
 
 
 class TextDataModule(GroupedDataModule):
@@ -26,8 +31,9 @@ class TextDataModule(GroupedDataModule):
         # Taking rows from an Arrow column of many chunks costs as much as the whole column.
         return self.frame[self.text].to_numpy(dtype=object)
 
-    def inputs(self, rows: np.ndarray) -> list[str]:
-        return self._texts[rows].tolist()
+    @property
+    def inputs(self) -> Callable[[np.ndarray], list[str]]:
+        return partial(_read_texts, self._texts)
 
     def describe_inputs(self) -> bytes:
         return hash_rows(self.frame[[self.text]])
