@@ -142,13 +142,18 @@ class GroupedDataModule(LightningDataModule, ABC):
     def test_dataloader(self) -> DataLoader[Batch]:
         return self.loader("test")
 
-    def loader(self, split: str) -> DataLoader[Batch]:
-        """Batches of the ``train``, ``calibration``, ``validation`` or ``test`` rows."""
+    def rows_of(self, split: str) -> np.ndarray:
+        """The ``train``, ``calibration``, ``validation`` or ``test`` rows; an error if none."""
         rows = getattr(self.splits, split)
         if len(rows) == 0:
             raise ValueError(
                 f"calibration_fraction={self.calibration_fraction} leaves no {split} rows."
             )
+        return rows
+
+    def loader(self, split: str) -> DataLoader[Batch]:
+        """Batches of one split."""
+        rows = self.rows_of(split)
         # A table's rows are small, so many can be scored at once.
         size = TABLE_SCORING_BATCH if self.is_table and split != "train" else self.batch_size
         return DataLoader(

@@ -112,7 +112,7 @@ class Study:
             raise ValueError(f"The study is of binary labels; these have {self.data.num_classes}.")
         for fraction in self.fractions:
             if fraction > 0:
-                self.data.resplit(fraction, self.seeds[0]).calibration_dataloader()
+                self.data.resplit(fraction, self.seeds[0]).rows_of("calibration")
         for model in self.models.values():
             names = [*model.settings, *model.with_calibration, *model.search]
             check_settings(str(model.kind), names, self.data)
