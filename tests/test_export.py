@@ -71,6 +71,30 @@ def assert_same(served, eager, *inputs, sizes=(None, 7, 1), tolerance=1e-6):
             torch.testing.assert_close(served(*batch), eager(*batch), atol=tolerance, rtol=0)
 
 
+def assert_old_runtimes_load(path):
+    """ONNX Runtime before 1.26 fuses a Transpose into a MatMul, and then has no float64 kernel."""
+    model = onnx.load(path)
+    assert model.ir_version <= 10  # this and opset 21 are the newest that 1.20 reads
+    assert all(entry.domain == "" and entry.version <= 21 for entry in model.opset_import)
+    nodes = model.graph.node
+    makers = {name: node for node in nodes for name in node.output}
+    for product in (node for node in nodes if node.op_type == "MatMul"):
+        for name in product.input:
+            while name in makers and makers[name].op_type == "Cast":
+                name = makers[name].input[0]
+            assert name not in makers or makers[name].op_type != "Transpose"
+
+
+def test_a_transposed_product_is_noticed(tmp_path):
+    class Transposing(torchmc.TemperatureScaling):
+        def _predict(self, logits, groups):
+            return (torch.stack([logits, -logits]).T @ logits.new_tensor([[2.0], [1.0]]))[:, 0]
+
+    to_onnx(Transposing(1.0), tmp_path / "head.onnx")
+    with pytest.raises(AssertionError, match="Transpose"):
+        assert_old_runtimes_load(tmp_path / "head.onnx")
+
+
 def test_no_head_is_left_out():
     public = (getattr(torchmc.heads, name) for name in torchmc.heads.__all__)
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, torchmc.Head)}
@@ -83,6 +107,7 @@ def test_onnx_runtime(head, tmp_path):
     to_onnx(head, tmp_path / "head.onnx")
     assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups)
     assert onnx_runner(tmp_path / "head.onnx")(logits * math.nan, groups).isnan().all()
+    assert_old_runtimes_load(tmp_path / "head.onnx")
 
 
 @pytest.mark.parametrize(
@@ -117,6 +142,7 @@ def test_onnx_runtime_with_many_groups(tmp_path):
     head = torchmc.GroupSplines().fit(logits, (logits + groups[:, ::2].any(1)).sigmoid(), groups)
     to_onnx(head, tmp_path / "head.onnx")
     assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups)
+    assert_old_runtimes_load(tmp_path / "head.onnx")
 
 
 @pytest.mark.parametrize("head", HEADS, ids=repr)
@@ -170,9 +196,77 @@ def test_a_model_with_named_inputs(tmp_path):
     served = torchmc.Calibrated(Masked(), torchmc.TemperatureScaling(2.0))
     example = {"mask": torch.eye(4, dtype=torch.long), "values": torch.arange(16.0).view(4, 4)}
     signature = to_onnx(served, tmp_path / "m.onnx", example)
-    assert signature == "mask int64 (N, 4), values float32 (N, 4) -> probs float32 (N)"
+    assert signature == "mask int64 (N, D1), values float32 (N, D1) -> probs float32 (N)"
     probs = onnx_runner(tmp_path / "m.onnx")(*example.values())
     assert probs.tolist() == pytest.approx([1 / (1 + math.exp(-v / 2)) for v in (0, 5, 10, 15)])
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_a_transformer_takes_any_length(kind, tmp_path):
+    import transformers
+
+    if kind == "gpt2" and transformers.__version__.startswith("4."):
+        pytest.skip("it takes a remainder by the length, which onnxscript cannot convert")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, pad_token_id=0, initializer_range=0.5, use_cache=False
+    )
+    head, _, groups = fitted(torchmc.GroupSplines())
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    served = torchmc.Calibrated(model, head)
+    ids = torch.randint(1, 20, (3, 40))
+    example = {"input_ids": ids[:1, :6], "attention_mask": torch.ones(1, 6, dtype=torch.long)}
+    assert "input_ids int64 (N, D1)" in to_onnx(served, tmp_path / "m.onnx", example)
+    ids[1, 4:] = 0  # padding, which the example had none of
+
+    def eager(ids, mask, groups):
+        return served(input_ids=ids, attention_mask=mask, groups=groups)
+
+    for length in (1, 6, 40):
+        inputs = ids[:, :length], ids[:, :length].sign(), groups[:3]
+        assert_same(onnx_runner(tmp_path / "m.onnx"), eager, *inputs, tolerance=1e-5)
+
+
+def test_a_series_keeps_its_features_and_takes_any_length_unless_it_is_fixed(tmp_path):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.Sequential(layer, nn.Linear(4, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(1))
+    served = torchmc.Calibrated(model, torchmc.TemperatureScaling(2.0))
+    example, path = torch.randn(1, 6, 4), tmp_path / "m.onnx"
+    assert to_onnx(served, path, example, dynamic="batch").startswith("input float32 (N, 6, 4)")
+    assert to_onnx(served, path, example).startswith("input float32 (N, D1, 4)")
+    assert_same(onnx_runner(path), served, torch.randn(9, 11, 4))
+
+
+def test_images_keep_their_channels_and_take_any_size_on_request(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 2, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    served = torchmc.Calibrated(model, torchmc.TemperatureScaling(2.0))
+    example, path = torch.randn(1, 3, 8, 8), tmp_path / "m.onnx"
+    assert to_onnx(served, path, example).startswith("input float32 (N, 3, 8, 8)")
+    assert to_onnx(served, path, example, dynamic="all").startswith("input float32 (N, 3, D1, D2)")
+    assert_same(onnx_runner(path), served, torch.randn(9, 3, 11, 20))
+
+
+@pytest.mark.parametrize(
+    "condition", [lambda n: n < 100, lambda n: n > 3, lambda n: n % 2 == 0], ids=["<", ">", "%"]
+)
+def test_a_size_that_the_model_branches_on_stays_fixed(condition, tmp_path):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x.mean(1) if condition(x.shape[1]) else -x.mean(1)
+
+    served = torchmc.Calibrated(Branching(), torchmc.TemperatureScaling(2.0))
+    with pytest.warns(UserWarning, match="only the example's sizes"):
+        signature = to_onnx(served, tmp_path / "m.onnx", torch.ones(1, 6))
+    assert signature == "input float32 (N, 6) -> probs float32 (N)"
+
+
+def test_a_multiclass_head_takes_any_number_of_classes_after_an_example(tmp_path):
+    head, logits, _ = fitted(torchmc.MulticlassTemperatureScaling())
+    to_onnx(head, tmp_path / "head.onnx", logits.double())
+    assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits[:, :3].double())
 
 
 def test_the_file_describes_its_groups_and_not_this_machine(tmp_path):
@@ -196,5 +290,7 @@ def test_what_cannot_be_exported_says_why(tmp_path):
         to_onnx(torchmc.Calibrated(nn.Identity(), torchmc.TemperatureScaling(1.0)), tmp_path / "x")
     with pytest.raises(ValueError, match="leave groups out"):
         to_onnx(torchmc.TemperatureScaling(1.0), tmp_path / "x", (torch.zeros(2), torch.eye(2)))
+    with pytest.raises(ValueError, match="batch, sequences, all, not True"):
+        to_onnx(torchmc.TemperatureScaling(1.0), tmp_path / "x", dynamic=True)
     with pytest.raises(TypeError, match="takes a head"):
         to_onnx(nn.Identity(), tmp_path / "x.onnx")

@@ -1,13 +1,14 @@
-"""Write a head, or a model with its head, as an ONNX file with a dynamic batch."""
+"""Write a head, or a model with its head, as an ONNX file with dynamic sizes."""
 
 import copy
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +20,20 @@ from torchmc.heads import Calibrated, Head
 
 FORMAT_VERSION = 1
 _ROWS = 2  # the exporter takes a size of 0 or 1 for a constant
+# The most axes that an input with free sizes has. Tracing free image sizes can take many minutes.
+_MOST_AXES = {"batch": 0, "sequences": 3, "all": math.inf}
+_LONGEST = 2049  # of the sizes that are tried because a model treats them differently
+
+_Shapes = dict[str, dict[int, Any]]
+_Sizes = dict[tuple[str, int], int]  # by input and axis
 
 
 def to_onnx(
     module: Head | Calibrated,
     path: str | os.PathLike[str],
     example: Tensor | Sequence[Tensor] | dict[str, Tensor] | None = None,
+    *,
+    dynamic: Literal["batch", "sequences", "all"] = "sequences",
 ) -> str:
     """Write ``module`` as one ONNX file, atomically. Needs the ``onnx`` extra.
 
@@ -35,9 +44,11 @@ def to_onnx(
     Args:
         module: A fitted head, or ``Calibrated(model, head)``.
         path: The file to write.
-        example: A batch, which fixes dtypes and every size but the first. A model needs one: a
-            tensor, a sequence of them, or a dict of keyword arguments. For a head it defaults to
-            float32 logits, ``(N,)`` or, for a multiclass head, ``(N, K)`` with any K.
+        example: A batch, which fixes the dtypes. A model needs one: a tensor, a sequence of them,
+            or a dict of keyword arguments. For a head it defaults to float32 logits, ``(N,)`` or,
+            for a multiclass head, ``(N, K)`` with any K.
+        dynamic: Which sizes are free in the file, if the model leaves them free. ``sequences`` is
+            those of inputs with up to three axes, and ``all`` adds those of images.
 
     Returns:
         The inputs and the output, in a line of text.
@@ -53,26 +64,22 @@ def to_onnx(
         raise TypeError(f"to_onnx takes a head or Calibrated(model, head), not {type(head)}")
     if not head.is_fitted:
         raise RuntimeError(f"{head!r} is not fitted, so there is nothing to export")
+    if dynamic not in _MOST_AXES:
+        raise ValueError(f"dynamic must be one of {', '.join(_MOST_AXES)}, not {dynamic!r}")
     inputs = _inputs(module, example)
-    shapes = {name: {0: "N"} for name in inputs}
-    if example is None and head.multiclass:
-        shapes["logits"][1] = "K"
+    varying = [name for name, batch in inputs.items() if 1 < batch.ndim <= _MOST_AXES[dynamic]]
     keywords = list(inputs) if isinstance(example, dict) and module is not head else []
     if head.num_groups:
         inputs["groups"] = torch.zeros(_ROWS, head.num_groups, dtype=torch.bool)
-        shapes["groups"] = {0: "N"}
         keywords.append("groups")
-    with _quiet():
-        program = torch.onnx.export(
-            _Positional(copy.deepcopy(module).cpu(), keywords).eval(),
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=["probs"],
-            dynamic_shapes=(tuple(shapes.values()),),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
+    served = _Positional(copy.deepcopy(module).cpu(), keywords).eval()
+    shapes: _Shapes = {name: {0: "N"} for name in inputs}
+    program = None
+    if module is head and head.multiclass and (varying or example is None):
+        shapes[next(iter(inputs))][1] = "K"
+    elif module is not head and varying:
+        program = _with_free_sizes(served, inputs, varying)
+    program = program or _export(served, inputs, shapes)
     program.model.metadata_props.update(_metadata(head))
     graph: Any = program.model.graph
     for node in graph:  # these hold stack traces, with the paths of this machine
@@ -100,6 +107,91 @@ class _Positional(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         split = len(inputs) - len(self.keywords)
         return self.module(*inputs[:split], **dict(zip(self.keywords, inputs[split:], strict=True)))
+
+
+def _export(served: nn.Module, inputs: dict[str, Tensor], shapes: _Shapes) -> Any:
+    with _quiet():
+        return torch.onnx.export(
+            served,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["probs"],
+            dynamic_shapes=(tuple(shapes.values()),),
+            dynamo=True,
+            verbose=False,
+        )
+
+
+def _with_free_sizes(served: nn.Module, inputs: dict[str, Tensor], varying: list[str]) -> Any:
+    """A program that takes ``varying`` at any size that the model does, if there is one."""
+    shapes: _Shapes = {name: {0: "N"} for name in inputs}
+    for name in varying:
+        shapes[name] |= dict.fromkeys(range(1, inputs[name].ndim), torch.export.Dim.AUTO)
+    try:
+        program = _export(served, inputs, shapes)
+        trials = _name_free_sizes(program, inputs)
+        if not trials or _agrees(program, served, _resized(inputs, trials)):
+            return program
+        cause = "the model takes other steps at other sizes"
+    except torch.onnx.OnnxExporterError:
+        cause = "torch.onnx cannot export the model for other sizes"
+    warnings.warn(f"The file takes only the example's sizes: {cause}", stacklevel=3)
+    return None
+
+
+def _name_free_sizes(program: Any, inputs: dict[str, Tensor]) -> list[_Sizes]:
+    """Call them D1, D2, ... in the graph, and return other values at which to try them."""
+    ranges = {str(size): r for size, r in program.exported_program.range_constraints.items()}
+    graph = program.model.graph
+    names: dict[str, str] = {}
+    free: _Sizes = {}
+    edges: set[int] = set()
+    for value in graph.inputs:
+        value.shape = value.shape.copy()
+        for axis, size in list(enumerate(inputs[value.name].shape))[1:]:
+            symbol = str(value.shape[axis])
+            if (bounds := ranges.get(symbol)) is None:
+                continue
+            if bounds.lower == bounds.upper:
+                value.shape[axis] = size
+                continue
+            value.shape[axis] = names.setdefault(symbol, f"D{len(names) + 1}")
+            free[value.name, axis] = size
+            edges |= {int(n) for n in (bounds.lower - 1, bounds.upper + 1) if 0 < n <= _LONGEST}
+    trials = [dict.fromkeys(free, edge) for edge in edges]
+    trials += [{axis: size + 1 for axis, size in free.items()}]
+    trials += [{axis: size * 2 for axis, size in free.items()}]
+    return trials if free else []
+
+
+def _resized(inputs: dict[str, Tensor], trials: list[_Sizes]) -> Iterator[dict[str, Tensor]]:
+    for sizes in trials:
+        batch = dict(inputs)
+        for (name, axis), size in sizes.items():
+            places = torch.arange(size) % batch[name].shape[axis]
+            batch[name] = batch[name].index_select(axis, places)
+        yield batch
+
+
+def _agrees(program: Any, served: nn.Module, batches: Iterator[dict[str, Tensor]]) -> bool:
+    """ONNX keeps the branch that the example took, and drops the condition on its size."""
+    runtime = require("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    content = program.model_proto.SerializeToString()
+    for batch in batches:
+        try:
+            with torch.no_grad():
+                expected = served(*batch.values())
+        except (AssertionError, IndexError, RuntimeError, ValueError):
+            continue  # the model does not take this size either
+        try:
+            session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            (probs,) = session.run(None, {name: rows.numpy() for name, rows in batch.items()})
+            torch.testing.assert_close(torch.from_numpy(probs), expected, atol=1e-3, rtol=0)
+        except Exception:  # ONNX Runtime's errors share no other base
+            return False
+    return True
 
 
 def _inputs(
