@@ -12,6 +12,7 @@ base_models:
     kind: network
     settings:
       backbone: densenet121
+      preprocessing: imagenet
       optimizer: sgd
       learning_rate: 0.001
       weight_decay: 0.01
@@ -22,6 +23,7 @@ base_models:
     settings:
       backbone: image_transformer
       pretrained: google/vit-base-patch16-224-in21k
+      preprocessing: imagenet
       optimizer: sgd
       learning_rate: 0.001
       weight_decay: 0.01

@@ -5,6 +5,7 @@ data:
 model:
   backbone: image_transformer
   pretrained: google/vit-base-patch16-224-in21k
+  preprocessing: imagenet
   optimizer: sgd
   learning_rate: 0.001
   weight_decay: 0.01

@@ -12,6 +12,7 @@ base_models:
     kind: network
     settings:
       backbone: resnet50
+      preprocessing: imagenet
       optimizer: sgd
       learning_rate: 0.001
       batch_size: 64
@@ -21,6 +22,7 @@ base_models:
     settings:
       backbone: image_transformer
       pretrained: google/vit-base-patch16-224-in21k
+      preprocessing: imagenet
       learning_rate: 0.0001
       weight_decay: 0.01
       batch_size: 64

@@ -5,6 +5,7 @@ data:
 model:
   backbone: image_transformer
   pretrained: google/vit-base-patch16-224-in21k
+  preprocessing: imagenet
   learning_rate: 0.0001
   weight_decay: 0.01
 trainer:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_modules.data.base import Batch
 from lightning_modules.models.mlp import mlp
+from lightning_modules.models.preprocessing import Preprocessing, for_timm, for_transformers
 from lightning_modules.models.pretrained import ImageTransformer, TextTransformer, timm_model
 from lightning_modules.models.text_resnet import TextResNet
 
@@ -36,6 +37,9 @@ class Classifier(LightningModule):
         num_classes: The number of logits.
         num_features: The MLP's input width.
         vocabulary: The words that ``text_resnet`` knows.
+        preprocessing: For images. ``own`` is the mean, deviation and size in the backbone's config.
+            ``imagenet`` is the paper's: ImageNet's mean and deviation, at the data's size where
+            the network takes it.
 
     >>> Classifier(num_features=5, num_classes=3)(torch.zeros(4, 5)).shape
     torch.Size([4, 3])
@@ -54,8 +58,11 @@ class Classifier(LightningModule):
         num_classes: int = 2,
         num_features: int | None = None,
         vocabulary: list[str] | None = None,
+        preprocessing: Literal["own", "imagenet"] = "own",
     ) -> None:
         super().__init__()
+        if preprocessing not in ("own", "imagenet"):
+            raise ValueError(f"preprocessing must be own or imagenet, not {preprocessing!r}.")
         self.save_hyperparameters(logger=False)
         self.rates = learning_rate if isinstance(learning_rate, list) else [learning_rate]
         self.network: nn.Module
@@ -82,9 +89,27 @@ class Classifier(LightningModule):
                 raise ValueError(f"The {backbone} backbone needs `pretrained`: a name or a folder.")
             case _:
                 self.network = timm_model(backbone, pretrained, num_classes)
+        self.preprocess = self._preprocessing()
+
+    def _preprocessing(self) -> Preprocessing:
+        backbone, pretrained = self.hparams["backbone"], self.hparams["pretrained"]
+        own = self.hparams["preprocessing"] == "own"
+        network: Any = self.network
+        if backbone == "image_transformer":
+            return for_transformers(pretrained, network.model.config, own)
+        if is_image_backbone(backbone):
+            return for_timm(network.pretrained_cfg, bool(pretrained), own)
+        return Preprocessing()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Weights keep the preprocessing that trained them. Before the setting, that was ImageNet's.
+        trained_with = checkpoint.get("hyper_parameters", {}).get("preprocessing", "imagenet")
+        if trained_with != self.hparams["preprocessing"]:
+            self.hparams["preprocessing"] = trained_with
+            self.preprocess = self._preprocessing().to(self.device)
 
     def forward(self, inputs: Tensor | list[str]) -> Tensor:
-        return self.network(inputs)
+        return self.network(self.preprocess(inputs))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, target, _ = batch
@@ -127,6 +152,10 @@ class Classifier(LightningModule):
         # Fusing halves a small network's step on a CPU; elsewhere it rules out gradient clipping.
         fused = self.device.type == "cpu" and not self.trainer.gradient_clip_val
         return torch.optim.Adam(self.parameters(), fused=fused or None, **settings)
+
+
+def is_image_backbone(backbone: str) -> bool:
+    return ":" not in backbone and backbone not in ("mlp", "text_resnet", "text_transformer")
 
 
 def default_device() -> str:

@@ -36,7 +36,7 @@ class TextTransformer(nn.Module):
 
 
 class ImageTransformer(nn.Module):
-    """A pretrained ViT: ``(N, 3, H, W)`` images of any size to ``(N, num_classes)`` logits."""
+    """A Hugging Face image model: ``(N, 3, H, W)`` images to ``(N, num_classes)`` logits."""
 
     def __init__(self, pretrained: str, num_classes: int) -> None:
         super().__init__()
@@ -44,9 +44,6 @@ class ImageTransformer(nn.Module):
         self.model = _classifier(library.AutoModelForImageClassification, pretrained, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        size = self.model.config.image_size
-        if images.shape[-2:] != (size, size):
-            images = nn.functional.interpolate(images, size, mode="bilinear")
         return self.model(pixel_values=images).logits
 
 

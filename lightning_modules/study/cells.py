@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_modules.models.classifier import is_image_backbone
 from lightning_modules.study.base_models import CONSTANT, ESTIMATORS, NETWORK, resolve
 
 
@@ -55,11 +56,17 @@ class Cell(NamedTuple):
     def key(self, fingerprint: str) -> dict[str, Any]:
         """All that this cell's predictions depend on, given its data's fingerprint."""
         key = {"data": fingerprint, **self._asdict()}
-        backbone = self.settings.get("backbone", "")
+        backbone = self.settings.get("backbone", "mlp")
         if self.kind not in (CONSTANT, NETWORK, *ESTIMATORS):
             key["code"] = _defining_code(self.kind)
         elif self.kind == NETWORK and ":" in backbone:
             key["code"] = _defining_code(backbone)
+        elif self.kind == NETWORK and is_image_backbone(backbone):
+            # Stored predictions whose key has no such setting were made with ImageNet's.
+            settings = {"preprocessing": "own"} | self.settings
+            if settings["preprocessing"] == "imagenet":
+                del settings["preprocessing"]
+            key["settings"] = settings
         return key
 
 

@@ -56,6 +56,7 @@ def tiny_weights(tmp_path_factory):
         image_size=32,
     )
     transformers.ViTModel(image).save_pretrained(folder / "image")
+    transformers.ViTImageProcessor(size=32).save_pretrained(folder / "image")
     (folder / "glove.txt").write_text("good" + " 0.1" * 300)
     return {
         "text_transformer": folder / "text",
