@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -134,6 +135,19 @@ def test_a_float32_file_has_no_float64_in_it(head, tmp_path):
     assert onnx.TensorProto.FLOAT in types
     assert onnx.TensorProto.DOUBLE not in types
     assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups, tolerance=2e-6)
+
+
+def test_unknown_levels_and_curves_that_would_fall_are_served_alike(tmp_path):
+    head = torchmc.load(Path(__file__).parent / "heads/format_2/head-00-GroupSplines.safetensors")
+    assert len(head.knot_mass) > len(head.partitions) > 0
+    logits, groups = (
+        torch.linspace(-6, 6, 640),
+        (torch.arange(640)[:, None] >> torch.arange(5)) % 2 > 0,
+    )
+    for each, tolerance in ((head, 1e-6), (head.in_float32(), 1e-5)):
+        to_onnx(each, tmp_path / "head.onnx")
+        assert_same(onnx_runner(tmp_path / "head.onnx"), head, logits, groups, tolerance=tolerance)
+    assert_same(torch.compile(head, fullgraph=True, backend="aot_eager"), head, logits, groups)
 
 
 def test_onnx_runtime_with_many_groups(tmp_path):

@@ -1,6 +1,7 @@
 """A simulated population for the demo."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from lightning_modules.data.tabular import TabularDataModule
 from torchmc import Groups
 
-PEOPLE = 80_000
+PEOPLE = 400_000
 
 
 class Simulated(TabularDataModule):
@@ -17,10 +18,20 @@ class Simulated(TabularDataModule):
     The model sees eight measurements. Rural people run a higher risk than those suggest, the old a
     lower one, and for newcomers they say little. Averaged over everyone the errors cancel, so a
     well-trained model is calibrated overall and wrong for these groups. Sex has no effect.
+
+    Most people are kept for calibration: a head's own sampling error shows in an audit unless it
+    had well more rows than the audit has.
+
+    Args:
+        seed: Draws the population.
     """
 
+    def __init__(self, seed: int = 0, calibration_fraction: float = 0.88, **kwargs: Any) -> None:
+        super().__init__(calibration_fraction=calibration_fraction, **kwargs)
+        self.seed = seed
+
     def read(self) -> pd.DataFrame:
-        random = np.random.RandomState(5)
+        random = np.random.RandomState(self.seed)
         measurements = random.normal(size=(PEOPLE, 8))
         people = pd.DataFrame(measurements).add_prefix("x")
         people["sex"] = random.choice(["female", "male"], PEOPLE)

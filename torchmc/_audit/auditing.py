@@ -21,12 +21,12 @@ from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, as_column, check_co
 from torchmc._inputs.rows import Given, Rows, counted_rows, scored_rows
 from torchmc._inputs.slips import BEYOND_DOUBT, rise_with_score
 from torchmc._inputs.splitting import as_outcomes
-from torchmc._ops.policy import in_blocks
+from torchmc._ops.policy import in_blocks, read_numbers
 
 _FLOOR_SIMULATIONS = 200
 _COMMON_TOLERANCE = 0.01
 _GROSS = 10  # tolerances
-_TYPICALLY_DETECTABLE = 4.0  # standard errors
+_DETECTABLE = 4.0, 5.0  # standard errors, typically
 _MOST_CLASSES = 1000  # the most often predicted
 
 
@@ -99,13 +99,11 @@ def audit(
     for name in ("events", "expected") if weight is not None else ():  # back in the user's units
         found[name] *= as_column(weight, "weight", device=rows.score.device).max()
 
-    rise = rise_with_score(rows.score, rows.target, rows.weight, rows.count, torch.logit)
     overall = found["count"][-1], found["detectable"][-1], test.noise.standard_error[-1]
-    figures = torch.stack([x.double() for x in (found["flagged"].any(), rise, *overall)]).tolist()
-    any_flagged, rise, observations, detectable, standard_error = figures
+    any_flagged, *figures = read_numbers([found["flagged"].any(), *overall])
     culprits: list[Culprit] = []
     bias = error = torch.full_like(found["error"], math.nan)
-    backwards = bool(any_flagged) and rise < -BEYOND_DOUBT  # which no rising curve would mend
+    backwards = bool(any_flagged) and _runs_backwards(rows)  # which no rising curve would mend
     if any_flagged and not backwards and (tested := names + class_names):
         culprits, bias, error = after_global_correction(rows, tested, traits, scale, settings)
     found |= {"recalibrated_score": found["observed_rate"] + bias, "recalibrated_error": error}
@@ -114,9 +112,8 @@ def audit(
     verdict: Verdict = "multicalibrate" if culprits else "recalibrate" if any_flagged else "leave"
     # With no tolerance every error is gross, and no number of rows would do.
     gross, rows_needed = _GROSS * (settings.tolerance or default), None
-    if verdict == "leave" and min(detectable, 1) > gross:
+    if verdict == "leave" and (rows_needed := _rows_needed(*figures, gross=gross)):
         verdict = "undecided"
-        rows_needed = _rows_needed(observations, detectable / gross, standard_error / gross)
 
     def part(index: slice | int) -> dict[str, Tensor]:
         return {name: values[index] for name, values in found.items()}
@@ -189,8 +186,19 @@ def _findings(rows: Rows, by_score: Tensor, test: Test, scale: Scale) -> dict[st
     }
 
 
-def _rows_needed(rows: float, detectable: float, standard_error: float) -> int:
-    """To two digits, given those two in gross errors. Few rows make ``detectable`` erratic."""
-    typical = _TYPICALLY_DETECTABLE * standard_error
-    shortfall = min(max(detectable, typical), 1.25 * typical) ** 2 if typical else detectable
+def _runs_backwards(rows: Rows) -> bool:
+    logits = in_blocks(torch.logit, rows.score)
+    return bool(rise_with_score(logits, rows.target, *rows[3:]) < -BEYOND_DOUBT)
+
+
+def _rows_needed(rows: float, detectable: float, error: float, *, gross: float) -> int | None:
+    """To two digits, how many rows would show a ``gross`` error; None if these would.
+
+    The standard ``error`` falls as the root of the rows. On few rows ``detectable`` is an erratic
+    multiple of it, so that is kept near its typical value.
+    """
+    if min(detectable, 1) <= gross:
+        return None
+    least, most = (multiple * error for multiple in _DETECTABLE)
+    shortfall = (min(max(detectable, least), most) / gross) ** 2 if error else detectable / gross
     return math.ceil(float(f"{rows * max(1.1 * shortfall, 1.2):.2g}"))

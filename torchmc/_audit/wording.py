@@ -70,7 +70,7 @@ def _culprit(audit: "Audit", group: Finding, culprit: "Culprit") -> str:
 def _multicalibrate(audit: "Audit", found: list[Finding]) -> str:
     by_name = {group.name: group for group in found[:-1]}
     named = [culprit for culprit in audit.culprits if culprit.named]
-    faults = " and ".join(_culprit(audit, by_name[culprit.name], culprit) for culprit in named)
+    faults = ". So does ".join(_culprit(audit, by_name[culprit.name], culprit) for culprit in named)
     text = f"Multicalibrate: {_for_everyone(audit, found)} What stands out is {faults}."
     if others := len(audit.culprits) - len(named):
         text += f" The table marks {others:,} more, which may only overlap with these."

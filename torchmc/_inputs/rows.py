@@ -209,7 +209,7 @@ def rows_to_fit(outputs: Tensor, logits: Tensor, columns: Columns) -> Rows:
     """Checked rows whose score is the ``(N,)`` ``logits`` that a model's ``outputs`` give."""
     given = _aligned(logits, columns.target, columns.groups, columns.weight, None)
     rows = counted_rows(given, columns.count, columns.cluster)
-    signs = [*outputs.aminmax(), rise_with_score(rows.score, rows.target, rows.weight, rows.count)]
+    signs = [*outputs.aminmax(), rise_with_score(rows.score, rows.target, *rows[3:])]
     *ends, rise = check_values(None, *given[1:], logits=given.score, also=signs)[-3:]
     is_column = outputs.shape.numel() == logits.shape[0]
     check_logits(rows.score if is_column else outputs, rows.target, rows.weight, ends)

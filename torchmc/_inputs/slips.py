@@ -5,7 +5,6 @@ raise a warning where the input may be meant.
 """
 
 import warnings
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -88,18 +87,21 @@ def check_logits(
 
 
 def rise_with_score(
-    scores: Tensor,
+    logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     count: Tensor | None,
-    as_logits: Callable[[Tensor], Tensor] = Tensor.detach,
+    cluster: Tensor | None,
 ) -> Tensor:
     """By how many standard errors the labels rise with the scores; far below 0, they fall."""
-    score, label = as_logits(_some(scores)).clamp(-10, 10).float(), _some(target).float()
+    score, label = _some(logits).clamp(-10, 10).float(), _some(target).float()
     if weight is None:
         joint = score.sub_(score.mean()).mul_(label - label.mean())
-        return joint.sum() / joint.norm()
-    mass = (_some(weight) / weight.max()).float()
-    share = mass / mass.sum()
-    joint = score.sub_((score * share).sum()).mul_(label - (label * share).sum()).mul_(mass)
-    return joint.sum() / (joint if count is None else joint / _some(count).sqrt()).norm()
+    else:
+        share = (_some(weight) / _some(weight).sum()).float()
+        joint = score.sub_((score * share).sum()).mul_(label - (label * share).sum()).mul_(share)
+    if cluster is not None:
+        independent = joint.new_zeros(len(cluster)).index_add_(0, _some(cluster), joint)
+    else:
+        independent = joint if count is None else joint / _some(count).sqrt()
+    return joint.sum() / independent.norm()

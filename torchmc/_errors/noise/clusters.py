@@ -33,14 +33,16 @@ def design_effects(rows: Rows, variance: Tensor, squares: Tensor, events: Tensor
     """
     Args:
         rows: Their last group is everyone.
-        variance: ``(N,)`` of each row's residual, if its observations were independent.
+        variance: ``(N,)`` of each row's residual, if its labels were independent and 0 or 1.
         squares: ``(G,)`` sums of the observations' squared residuals.
         events: ``(G,)`` how many events' worth that is.
     """
     assert rows.cluster is not None
-    spread = (variance * rows.count_or_ones()).sqrt()
-    observed, together, fourth, alone = _cluster_sums(rows, variance, spread)
-    size = (together / alone).nan_to_num(1).clamp(min=1)
+    # By weight, since how many of a cluster's rows were kept may depend on its labels.
+    spread = rows.weighted((rows.score * (1 - rows.score)).sqrt())
+    parts = torch.stack([spread, spread.square() / rows.count_or_ones(), variance])
+    observed, together, fourth, *alone = _cluster_sums(rows, parts)
+    size = _effective_size(together, *alone)
     # Two levels were fitted to the clusters' residuals.
     clusters = (together.square() / fourth).nan_to_num(1)
     freedom = (clusters - 2).clamp(min=0.5)
@@ -55,18 +57,21 @@ def design_effects(rows: Rows, variance: Tensor, squares: Tensor, events: Tensor
     trust = seen / (seen + HALF_TRUSTED)
     doubt = (trust.square() / freedom).maximum(1 / freedom[-1]) * (1 - 1 / size).square()
 
-    sums = add_cell_sums(
-        spread.new_zeros(2, len(spread)), rows.cluster, torch.stack([spread, variance])
-    )
-    of_clusters = 1 + correlation * ((sums[0].square() / sums[1]).nan_to_num(1) - 1)
+    sums = add_cell_sums(torch.zeros_like(parts), rows.cluster, parts)
+    of_clusters = 1 + correlation * (_effective_size(sums[0].square(), *sums[1:]) - 1)
     return DesignEffects(
         of_clusters[rows.cluster], leaning_on(pooled, own, trust).clamp(min=1), doubt
     )
 
 
-def _cluster_sums(rows: Rows, variance: Tensor, spread: Tensor) -> Tensor:
-    """``(4, G)`` sums over clusters: of the squared residual, the summed spread to the powers 2
-    and 4, and the variance.
+def _effective_size(together: Tensor, apart: Tensor, variance: Tensor) -> Tensor:
+    """The design effect if all pairs of rows in a cluster were fully correlated."""
+    return 1 + ((together - apart) / variance).nan_to_num().clamp(min=0)
+
+
+def _cluster_sums(rows: Rows, parts: Tensor) -> Tensor:
+    """``(5, G)`` sums over clusters: of the squared residual, of the first of ``(3, N)`` parts to
+    the powers 2 and 4, and of the other two.
 
     Residuals at high and at low scores are each centred within the group, so that a true error is
     not taken for correlation. A cluster can be off in both alike, or be overconfident, so the
@@ -76,7 +81,7 @@ def _cluster_sums(rows: Rows, variance: Tensor, spread: Tensor) -> Tensor:
     is_high = rows.score > response @ rows.score / response.sum()
     halves = torch.stack([~is_high, is_high])
     residual = rows.weighted(rows.target - rows.score)
-    values = torch.cat([halves * residual, halves * response, spread[None], variance[None]])
+    values = torch.cat([halves * residual, halves * response, parts])
     totals = rows.groups.totals(lambda block: values[:, block])
     shift = (totals[:2] / totals[2:4]).nan_to_num()
     sums = totals.new_zeros(4, rows.groups.num_groups)
@@ -85,7 +90,7 @@ def _cluster_sums(rows: Rows, variance: Tensor, spread: Tensor) -> Tensor:
         square = of_cluster[4].square()
         terms = low.square() + high.square(), 2 * low * high, square, square.square()
         add_cell_sums(sums, group, torch.stack(terms))
-    return torch.stack([sums[0] + sums[1].abs(), sums[2], sums[3], totals[5]])
+    return torch.stack([sums[0] + sums[1].abs(), sums[2], sums[3], *totals[5:]])
 
 
 def _by_group_and_cluster(rows: Rows, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

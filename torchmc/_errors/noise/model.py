@@ -95,11 +95,11 @@ def measured_noise(rows: Rows, traits: Traits) -> Noise:
         both = torch.stack([(part.target - part.score).square(), part.target * (1 - part.target)])
         return part.weighted(both * part.weight_of_each())
 
-    squares, softness = rows.groups.totals(terms)
+    (squares, softness), if_independent = rows.groups.totals(terms), noise.of_rows
     if traits.soft:
         noise = _with_soft_labels(noise, squares, squares + softness)
     if traits.clustered:
-        effects = design_effects(rows, noise.of_rows, squares, squares / noise.jump.square())
+        effects = design_effects(rows, if_independent, squares, squares / noise.jump.square())
         noise = noise.inflated(effects.of_rows, effects.of_groups)
         noise = noise._replace(doubt=noise.doubt + effects.doubt)
     return noise
