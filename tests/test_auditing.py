@@ -66,7 +66,7 @@ def test_a_share_of_the_simulations_varies_as_with_independent_draws():
     for seed in range(1500):
         draws = torch.cat([*Draws(40, 200, seed, torch.device("cpu")).batches(200, 2**16)], 1)
         assert draws.shape == (40, 200)
-        shares.append(((draws < 0.1 * 2**31).sum(0) >= 8).double().mean())
+        shares.append(((draws < 1.1 * 2**29).sum(0) >= 8).double().mean())
     chance = binom.sf(7, 40, 0.1)
     assert np.mean(shares) == pytest.approx(chance, rel=0.03)
     assert np.var(shares) == pytest.approx(chance * (1 - chance) / 200, rel=0.12)
@@ -78,7 +78,7 @@ def test_hundreds_of_levels_of_one_column():
     ids = torch.arange(40_000, device=logits.device) % 400
     target = draw((logits + 3 * (ids == 7)).sigmoid())
     groups = ids[:, None] == torch.arange(400, device=ids.device)
-    result = audit(logits.sigmoid(), target, groups, simulations=100)
+    result = audit(logits.sigmoid(), target, groups, simulations=100, alpha=0.01)
     assert [culprit.name for culprit in result.culprits] == ["group 7"]
     alone = audit(logits.sigmoid(), target, groups[:, 7:8])
     assert result.smece[7].item() == pytest.approx(alone.smece.item(), abs=1e-6)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmc._audit.culprits import after_global_correction
 from torchmc._audit.null import MAX_SIMULATIONS, in_canonical_order
 from torchmc._audit.results import Audit, Culprit, Findings, Verdict
-from torchmc._audit.significance import Settings, Test, error_on_own_scale, rank_nodes
+from torchmc._audit.significance import NODES, Settings, Test, error_on_own_scale
 from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.noise.model import measured_noise, traits_of
 from torchmc._errors.reliability import reliability_curves
@@ -21,7 +21,7 @@ from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, as_column, check_co
 from torchmc._inputs.rows import Given, Rows, counted_rows, scored_rows
 from torchmc._inputs.slips import BEYOND_DOUBT, rise_with_score
 from torchmc._inputs.splitting import as_outcomes
-from torchmc._ops.policy import in_blocks, read_numbers
+from torchmc._ops.policy import read_numbers
 
 _FLOOR_SIMULATIONS = 200
 _COMMON_TOLERANCE = 0.01
@@ -94,8 +94,8 @@ def audit(
     default = _COMMON_TOLERANCE * scale.zoom
     settings = Settings(alpha, default if tolerance is None else tolerance, simulations, seed)
     test = Test(rows, measured_noise(rows, traits), scale, settings)
-    by_score = residuals_by_cell(rows, MESH)
-    found = _findings(rows, by_score, test, scale)
+    by_score, node = residuals_by_cell(rows, MESH), scale.at_rank(rows.score, NODES)
+    found = _findings(rows, by_score, test.means(rows, node, torch.sub), test, scale)
     for name in ("events", "expected") if weight is not None else ():  # back in the user's units
         found[name] *= as_column(weight, "weight", device=rows.score.device).max()
 
@@ -105,7 +105,7 @@ def audit(
     bias = error = torch.full_like(found["error"], math.nan)
     backwards = bool(any_flagged) and _runs_backwards(rows)  # which no rising curve would mend
     if any_flagged and not backwards and (tested := names + class_names):
-        culprits, bias, error = after_global_correction(rows, tested, traits, scale, settings)
+        culprits, bias, error = after_global_correction(rows, node, tested, traits, scale, settings)
     found |= {"recalibrated_score": found["observed_rate"] + bias, "recalibrated_error": error}
     found["detectable"] = found["detectable"].clamp(max=1)
 
@@ -159,13 +159,11 @@ def _with_predicted(given: Given, predicted: ArrayLike) -> tuple[Given, list[str
     return given._replace(groups=groups), [f"predicted class {k}" for k in classes.tolist()]
 
 
-def _findings(rows: Rows, by_score: Tensor, test: Test, scale: Scale) -> dict[str, Tensor]:
-    def score_and_outcome(block: slice) -> Tensor:
-        part = rows.take(block)
-        return part.weighted(torch.stack([part.score, part.target]))
-
-    expected, events = rows.groups.totals(score_and_outcome)
-    by_rank = test.residuals(rows, in_blocks(lambda some: rank_nodes(scale, some), rows.score))
+def _findings(
+    rows: Rows, by_score: Tensor, by_rank: Tensor, test: Test, scale: Scale
+) -> dict[str, Tensor]:
+    events = rows.groups.totals(lambda block: (part := rows.take(block)).weighted(part.target))
+    expected = (events + by_rank.sum(1).nan_to_num() * test.noise.total).clamp(min=0)
     smece, p_value = smooth_error(by_score), test.p_value(test.surprise(by_rank))
     error = error_on_own_scale(by_rank, scale) if scale.is_rare else smece
     noise = test.null.smooth_errors(min(test.settings.simulations, _FLOOR_SIMULATIONS)).double()
@@ -187,8 +185,8 @@ def _findings(rows: Rows, by_score: Tensor, test: Test, scale: Scale) -> dict[st
 
 
 def _runs_backwards(rows: Rows) -> bool:
-    logits = in_blocks(torch.logit, rows.score)
-    return bool(rise_with_score(logits, rows.target, *rows[3:]) < -BEYOND_DOUBT)
+    rise = rise_with_score(rows.score, rows.target, *rows[3:], are_probs=True)
+    return bool(rise < -BEYOND_DOUBT)
 
 
 def _rows_needed(rows: float, detectable: float, error: float, *, gross: float) -> int | None:

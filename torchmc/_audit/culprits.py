@@ -4,21 +4,20 @@ import torch
 from torch import Tensor
 
 from torchmc._audit.results import Culprit
-from torchmc._audit.significance import NODES, Settings, Test, error_on_own_scale, rank_nodes
+from torchmc._audit.significance import NODES, Settings, Test, error_on_own_scale
 from torchmc._errors.noise.model import Traits, measured_noise
 from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, smooth_error
 from torchmc._errors.tally import residuals_by_cell
 from torchmc._inputs.rows import Rows
 from torchmc._inputs.splitting import in_folds
-from torchmc._ops.cells import add_cell_sums
-from torchmc._ops.policy import in_blocks
+from torchmc._ops.policy import allocate, in_blocks, true_entries
 from torchmc._solvers.splines.evidence import as_evidence
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
 
 _FOLDS = 5
 _MOST_NAMED = 3
-_NODES_A_BAND = 11
+_NODES_A_BAND = 13
 
 
 def cross_fitted(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
@@ -27,7 +26,7 @@ def cross_fitted(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
     logits = in_blocks(torch.logit, rows.score)
     evidence, _ = as_evidence(rows._replace(score=logits, groups=rows.groups.none()), traits)
     knots, values = fit_global_curves(evidence, fold, _FOLDS)
-    probs = torch.empty_like(logits)
+    probs = allocate(logits, len(logits))
     for number in range(_FOLDS):
         plain = rows.count is None and rows.cluster is None
         held = slice(number, None, _FOLDS) if plain else (fold == number).nonzero()[:, 0]
@@ -36,47 +35,53 @@ def cross_fitted(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
 
 
 def after_global_correction(
-    rows: Rows, names: list[str], traits: Traits, scale: Scale, settings: Settings
+    rows: Rows, node: Tensor, names: list[str], traits: Traits, scale: Scale, settings: Settings
 ) -> tuple[list[Culprit], Tensor, Tensor]:
     """The culprits, worst first; and each group's mean score minus outcome, and its error."""
     raw, probs = cross_fitted(rows, traits)
-    rows, node = raw._replace(score=probs), in_blocks(lambda p: rank_nodes(scale, p), raw.score)
+    rows, node = raw._replace(score=probs), node if raw is rows else scale.at_rank(raw.score, NODES)
     test = Test(raw, measured_noise(rows, traits), scale, settings)
-    residuals = test.residuals(rows, node)
+    residuals = test.means(rows, node, torch.sub)
     smece = smooth_error(residuals_by_cell(rows, MESH))
     error = error_on_own_scale(residuals, scale) if scale.is_rare else smece
     surprise, bias = test.surprise(residuals), residuals.sum(1)
     is_off = test.is_off(test.p_value(surprise), error)
     figures = torch.stack([is_off, smece, bias, error, surprise], 1)[:-1].tolist()
     off = {group: rest for group, (is_off, *rest) in enumerate(figures) if is_off}
-    named = _distinct({group: rest[-1] for group, rest in off.items()}, rows, node, test, scale)
+    named = _distinct({g: rest[-1] for g, rest in off.items()}, residuals, rows, node, test, scale)
     worst_first = sorted(off, key=lambda group: -off[group][2])
     return [Culprit._make([names[g], *off[g][:3], g in named]) for g in worst_first], bias, error
 
 
 def _distinct(
-    surprise: dict[int, float], rows: Rows, node: Tensor, test: Test, scale: Scale
+    off: dict[int, float], residuals: Tensor, rows: Rows, node: Tensor, test: Test, scale: Scale
 ) -> list[int]:
-    """Take the most surprising group, correct it and the rest apart, and see which stay off."""
-    named: list[int] = []
-    while surprise:
-        named.append(max(surprise, key=surprise.__getitem__))
-        del surprise[named[-1]]
-        if not surprise or len(named) == _MOST_NAMED:
+    """Take the most surprising group, correct it and the rest apart, and see which stay off.
+
+    A correction is one Newton step on the logits in each band of scores. It moves a row by its
+    ``p (1 - p)``, so sums of that give what it does to each other group.
+    """
+
+    def by_band(means: Tensor) -> Tensor:
+        return means.unflatten(-1, (-1, _NODES_A_BAND)).sum(-1).repeat_interleave(_NODES_A_BAND, -1)
+
+    def responses(rows: Rows, node: Tensor) -> Tensor:
+        return test.means(rows, node, lambda p, _: torch.addcmul(p, p, p, value=-1))
+
+    if len(off) < 2:
+        return list(off)
+    whole, named = responses(rows, node), []
+    while off:
+        named.append(worst := max(off, key=off.__getitem__))
+        if len(named) == _MOST_NAMED or len(off) == 1:
             break
-        member = rows.groups.columns(node.new_full((1,), named[-1]))[0]
-        rows = _corrected(rows, node // _NODES_A_BAND * 2 + member)
-        residuals = test.residuals(rows, node)
-        left = test.surprise(residuals)
-        is_off = test.is_off(test.p_value(left), error_on_own_scale(residuals, scale))
-        found = left.where(is_off, 0).tolist()
-        surprise = {group: found[group] for group in surprise if found[group]}
+        members = true_entries(rows.groups.columns(node.new_full((1,), worst)))
+        inside = responses(rows.take(members), node[members])
+        own = residuals[worst] * (test.noise.total[worst] / test.noise.total[-1])
+        for residual, response in ((own, inside), (residuals[-1] - own, whole - inside)):
+            step = by_band(residual) / by_band(response[-1]).clamp(min=1e-12)
+            residuals = residuals - step * response
+        left, error = test.surprise(residuals), error_on_own_scale(residuals, scale)
+        surprise = left.where(test.is_off(test.p_value(left), error), 0).tolist()
+        off = {group: surprise[group] for group in off if surprise[group] and group != worst}
     return named
-
-
-def _corrected(rows: Rows, cell: Tensor) -> Rows:
-    """With each cell's residual taken out, by one Newton step on its logits."""
-    response = (1 - rows.score).mul_(rows.score).abs_()
-    amounts = rows.weighted(torch.stack([rows.target - rows.score, response]))
-    sums = add_cell_sums(amounts.new_zeros(2, 2 * (NODES // _NODES_A_BAND + 1)), cell, amounts)
-    return rows._replace(score=response.mul_((sums[0] / sums[1]).take(cell)).add_(rows.score))

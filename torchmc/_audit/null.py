@@ -17,7 +17,8 @@ from torchmc._ops.policy import HOST, at_a_time, in_blocks
 
 MAX_SIMULATIONS = 100_000
 _DRAWS, _DRAWS_PER_GROUP = 50_000, (250, 2000)
-_CHANCES = 2**31  # a draw is one of this many equally likely integers
+# A draw is one of this many integers, plus as many. Read as floats, those keep their order.
+_CHANCES = 2**29
 _MESHES = 65, 257, NODES
 
 
@@ -54,6 +55,7 @@ class Draws:
         generator = np.random.default_rng(seed % 2**64).bit_generator
         bits = torch.from_numpy(generator.random_raw(rows * self.side).view(np.int32)).to(device)
         self.first, self.second = bits.bitwise_and_(_CHANCES - 1).view(2, rows, self.side)
+        self.first += _CHANCES
 
     def batches(self, simulations: int, size: int) -> Iterator[Tensor]:
         """``(R, s)`` for the first ``simulations``, each of which makes ``size`` numbers."""
@@ -86,8 +88,8 @@ class CalibratedLabels:
         skew = noise.lean[chosen] / variance.sqrt()
         root = (4 + skew.square()).sqrt()
         chance = 2 / (root * (root + skew.abs()))  # of the rarer outcome
-        self.bar = (chance * _CHANCES).round_().int()[:, None]
-        self.chance = self.bar.float() / _CHANCES
+        bar = (chance * _CHANCES).round_().int()[:, None]
+        self.bar, self.chance = (bar + _CHANCES).view(torch.float32), bar.float() / _CHANCES
         self.jump = variance.sqrt() * root * torch.where(skew < 0, 1, -1)
 
         groups = rows.groups.take(chosen)
@@ -133,7 +135,7 @@ class CalibratedLabels:
 
         expected = summed(self.chance)
         for draws in self.draws.batches(simulations, max(self.bar.shape[0], starts.shape[0])):
-            yield summed(draws.lt_(self.bar).float()).sub_(expected)
+            yield summed(draws.view(torch.float32).lt_(self.bar)).sub_(expected)
 
     def smooth_errors(self, simulations: int) -> Tensor:
         """``(simulations, G)`` smECE; NaN for an empty group."""

@@ -3,6 +3,7 @@
 There is one test, adjusted across groups by their joint maximum.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ from torchmc._errors.noise.model import Noise
 from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import smooth_error
 from torchmc._inputs.rows import Rows
-from torchmc._ops.cells import nearest_node
 
 NODES = 65
 _FOUR_IN_FIVE = 0.84  # standard errors
@@ -37,10 +37,6 @@ def residual_range(residuals: Tensor) -> Tensor:
     return running.amax(1).clamp(min=0) - running.amin(1).clamp(max=0)
 
 
-def rank_nodes(scale: Scale, probs: Tensor) -> Tensor:
-    return nearest_node(scale.rank(probs), NODES)
-
-
 def error_on_own_scale(residuals: Tensor, scale: Scale) -> Tensor:
     """smECE of ``(G, nodes)`` mean residuals by rank, as if magnified to a common outcome's."""
     unit = residuals.abs().sum(1, keepdim=True).clamp(min=scale.zoom)
@@ -59,18 +55,18 @@ class Test:
         self.null = CalibratedLabels(rows, noise, settings.simulations, settings.seed)
         # One more event's worth of spread keeps a single one in a tiny group from setting the bar.
         self.unit = (noise.variance + noise.jump.square()).sqrt() / noise.total
-        node, every = rank_nodes(scale, self.null.score), list(range(self.unit.shape[0]))
+        node, every = scale.at_rank(self.null.score, NODES), list(range(self.unit.shape[0]))
         draws = self.null.residuals(settings.simulations, node, NODES, every)
         self.maxima = torch.cat(
             [(residual_range(r) / self.unit[:, None]).nan_to_num().amax(0) for r in draws]
         )
 
-    def residuals(self, rows: Rows, node: Tensor) -> Tensor:
-        """``(G, nodes)`` mean residuals."""
+    def means(self, rows: Rows, node: Tensor, of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """``(G, nodes)`` sums ``of(score, target)``, over each group's weight."""
 
         def spread(block: slice) -> tuple[Tensor, Tensor]:
             part = rows.take(block)
-            return node[block], part.weighted(part.score - part.target)
+            return node[block], part.weighted(of(part.score, part.target))
 
         sums = self.unit.new_zeros(self.unit.shape[0], NODES)
         return rows.groups.add_sums(sums, spread).div_(self.noise.total[:, None])

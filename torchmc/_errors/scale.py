@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.rows import Rows
-from torchmc._ops.cells import add_cell_sums, empty_sums
+from torchmc._ops.cells import add_cell_sums, empty_sums, nearest_node
 from torchmc._ops.policy import in_blocks, row_blocks
 
 RARE = 0.1  # an outcome with a lower rate is judged as if it were magnified to this one
@@ -35,7 +35,7 @@ class Scale:
             mass = part.weight_or_ones()
             amounts = torch.stack([mass, (1 - part.score).mul_(part.score).mul_(mass)])
             add_cell_sums(sums, logit_cell(part.score, _CELLS), amounts)
-            totals += part.weighted(torch.stack([part.target, part.score])).sum(1)
+            totals += torch.stack([part.weighted(x).sum() for x in (part.target, part.score)])
         # A good model of a rare outcome has nearly all rows at one end, and the events elsewhere.
         share = (sums / sums.sum(1, keepdim=True)).nanmean(0)
         below = share.cumsum(0)
@@ -58,9 +58,10 @@ class Scale:
     def is_rare(self) -> bool:
         return self.zoom < 1
 
-    def rank(self, probs: Tensor) -> Tensor:
-        """Each score's place in [0, 1]: the mean share of the weight and the variance below it."""
-        return in_blocks(lambda some: self._rank.take(logit_cell(some, _CELLS)), probs)
+    def at_rank(self, probs: Tensor, nodes: int) -> Tensor:
+        """Each score's nearest node by rank: the mean share of the weight and variance below it."""
+        node = nearest_node(self._rank, nodes)
+        return in_blocks(lambda some: node.index_select(0, logit_cell(some, _CELLS)), probs)
 
     def drawn(self, probs: Tensor) -> Tensor:
         """Each score's place in [0, 1] on a diagram, which for a rare outcome is in log odds."""

@@ -87,14 +87,17 @@ def check_logits(
 
 
 def rise_with_score(
-    logits: Tensor,
+    scores: Tensor,
     target: Tensor,
     weight: Tensor | None,
     count: Tensor | None,
     cluster: Tensor | None,
+    *,
+    are_probs: bool = False,
 ) -> Tensor:
     """By how many standard errors the labels rise with the scores; far below 0, they fall."""
-    score, label = _some(logits).clamp(-10, 10).float(), _some(target).float()
+    logits = _some(scores).logit() if are_probs else _some(scores)
+    score, label = logits.clamp(-10, 10).float(), _some(target).float()
     if weight is None:
         joint = score.sub_(score.mean()).mul_(label - label.mean())
     else:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchmc._inputs.rows import Rows
 
@@ -21,17 +22,17 @@ def as_outcomes(rows: Rows) -> Rows:
 
 def in_folds(rows: Rows, folds: int) -> tuple[Rows, Tensor]:
     """The rows and their ``(N,)`` folds, dealt in turn: by cluster, or else by observation."""
-    place = torch.arange(rows.target.shape[0], device=rows.target.device)
+    size, fold = len(rows.target), torch.arange(folds, device=rows.target.device)
     if rows.cluster is not None:
+        place = torch.arange(size, device=fold.device)
         first = torch.zeros_like(place).scatter_reduce_(
             0, rows.cluster, place, "amin", include_self=False
         )[rows.cluster]
         return rows, ((first == place).cumsum(0) - 1)[first] % folds
     if rows.count is None:
-        return rows, place % folds
-    fold = torch.arange(folds, device=place.device)[:, None]
-    ends = torch.nn.functional.pad(rows.count.cumsum(0), (1, 0))
-    dealt = (ends / folds).floor() + (ends % folds - fold).clamp(0, 1)
+        return rows, fold.byte().repeat(size // folds + 1)[:size]
+    ends = pad(rows.count.cumsum(0), (1, 0))
+    dealt = (ends / folds).floor() + (ends % folds - fold[:, None]).clamp(0, 1)
     return _divided(rows, dealt.diff())
 
 

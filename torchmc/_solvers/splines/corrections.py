@@ -58,8 +58,10 @@ def corrected_logits(logits: Tensor, member: Tensor, corrections: Corrections) -
     """``member`` is ``(N, G)`` membership as numbers."""
     pairs, knots, curves, knot_mass = corrections
     columns, leading = pad(member, (0, 1), value=1), 1 + _MOST_PAIRS
-    one, other = (columns.gather(1, pairs[:leading, i].expand(logits.shape[0], -1)) for i in (0, 1))
-    own = torch.where(pairs[:leading, 0] == pairs[:leading, 1], one, one * other) @ curves[:leading]
+    one, other = pairs[:leading].unbind(1)
+    other = other.masked_fill(other == one, member.shape[1])  # a share is not to be squared
+    one, other = (columns.gather(1, each.expand(logits.shape[0], -1)) for each in (one, other))
+    own = (one * other) @ curves[:leading]
     if pairs.shape[0] > leading:
         by_group = curves.new_zeros(member.shape[1], curves.shape[1])
         by_group = by_group.index_put((pairs[leading:, 0],), curves[leading:])

@@ -25,7 +25,7 @@ from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
 _BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
 _STRAIGHT, _FARTHEST = 10.0, 3000.0
 _LEAST_SLOPE = 1e-3
-_POOLS = 2048
+_POOLS = 2048  # shared among the folds
 
 
 def squash(logits: Tensor) -> Tensor:
@@ -55,16 +55,17 @@ def fit_global_curves(rows: Rows, fold: Tensor | None = None, folds: int = 1) ->
 def _pool_by_score(rows: Rows, fold: Tensor | None, folds: int) -> Tensor:
     """``(3, folds, cells)`` sums over rows this close in score: all that a curve needs."""
     low, high = squash(torch.stack(rows.score.aminmax()))
-    sums = empty_sums(rows.score, 3, folds * _POOLS)
+    cells = _POOLS // folds
+    sums = empty_sums(rows.score, 3, folds * cells)
     for block in row_blocks(rows.score.shape[0], 16, sums.device):
         part = rows.take(block)
         position = squash(part.score)
-        cell = equal_cells(position, low, high, _POOLS)
+        cell = equal_cells(position, low, high, cells)
         if fold is not None:
-            cell.add_(fold[block], alpha=_POOLS)
+            cell.add_(fold[block], alpha=cells)
         values = torch.stack([torch.ones_like(position), position, part.target])
         add_cell_sums(sums, cell, part.weighted(values))
-    return sums.unflatten(1, (folds, _POOLS))
+    return sums.unflatten(1, (folds, cells))
 
 
 def _fit_to_pools(pools: Tensor) -> tuple[Tensor, Tensor]:
