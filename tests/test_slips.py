@@ -75,6 +75,12 @@ def test_labels_and_scores_in_the_other_order_are_caught(dtype):
             call(*swapped)
 
 
+def test_a_metric_warns_of_them_too():
+    logits, target, groups = calibrated()
+    with pytest.warns(UserWarning, match="look swapped"):
+        mc.GroupECE(4).update(target, logits.sigmoid(), groups)
+
+
 def test_hard_scores_with_soft_labels_may_be_meant():
     logits = calibrated()[0]
     with pytest.warns(UserWarning, match="look swapped"):

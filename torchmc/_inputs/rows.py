@@ -122,6 +122,13 @@ def _aligned(
     )
 
 
+def check_scored(given: Given, num_groups: int, strict: bool) -> None:
+    """Labels and scores that look swapped can be an error if ``strict``, or else a warning."""
+    ends = check_values(*given, num_groups=num_groups)[:2]
+    if ends == [0, 1] or given.score.dtype == torch.bool:
+        check_order(given.score, given.target, strict=strict)
+
+
 def scored_rows(
     probs: ArrayLike,
     target: ArrayLike,
@@ -133,13 +140,10 @@ def scored_rows(
 ) -> Given:
     """Checked arguments whose score is a probability; weights are scaled to a maximum of 1.
 
-    With a number of ``ids``, groups may be ``(N,)`` ids, and become membership. Labels and
-    scores that look swapped are an error if ``strict``, and otherwise a warning.
+    With a number of ``ids``, groups may be ``(N,)`` ids, and become membership.
     """
     given = given_rows(probs, target, groups, weight, ids)
-    ends = check_values(*given, num_groups=ids or 0)[:2]
-    if given.score.dtype == torch.bool or ends == [0, 1]:
-        check_order(given.score, given.target, strict=strict)
+    check_scored(given, ids or 0, strict)
     given = given._replace(groups=as_matrix(given.groups, ids)) if ids else given
     if given.weight is None or given.weight.numel() == 0:
         return given
