@@ -14,57 +14,67 @@ from benchmarks.printing import duration, print_heading, print_row
 from benchmarks.problems import simulated
 from benchmarks.timing import choose_device, once
 
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
+Inputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
 
 
 def inputs() -> Iterator[tuple[str, Inputs]]:
     torch.manual_seed(0)
     for rows in (1_000, 100_000, 1_000_000, 10_000_000):
-        yield f"{rows:,} rows", (*simulated(rows, seed=1)[:3], None)
+        yield f"{rows:,} rows", (*simulated(rows, seed=1)[:3], {})
     logits, target, groups = simulated(100_000, seed=2)[:3]
-    yield "1 group", (logits, target, groups[:, -1:], None)
+    yield "1 group", (logits, target, groups[:, -1:], {})
     for count in (200, 1000):
         many = simulated(100_000, count, seed=3, distortion=(20 / count) ** 0.5)
-        yield f"{count:,} groups", (*many[:3], None)
+        yield f"{count:,} groups", (*many[:3], {})
     code = torch.randint(3000, (100_000,))
     labels = (logits + torch.randn(3000)[code]).sigmoid().bernoulli()
     levels = code[:, None] == torch.arange(3000)
-    yield "3,000 zip codes", (logits, labels, levels, None)
-    yield "3,000 zip codes and 20 groups", (logits, labels, torch.cat([levels, groups], 1), None)
-    yield "Dense, distinct patterns", (logits, target, torch.rand(100_000, 20) < 0.5, None)
-    yield "Tied scores", (logits.round(), target, groups, None)
+    yield "3,000 zip codes", (logits, labels, levels, {})
+    yield "3,000 zip codes and 20 groups", (logits, labels, torch.cat([levels, groups], 1), {})
+    yield "Dense, distinct patterns", (logits, target, torch.rand(100_000, 20) < 0.5, {})
+    yield "Tied scores", (logits.round(), target, groups, {})
     order = logits.argsort()
-    yield "Sorted scores", (logits[order], target[order], groups[order], None)
-    yield "Extreme scores", (logits * 30, target, groups, None)
-    yield "A rare outcome", (logits - 7, (logits - 6.5).sigmoid().bernoulli(), groups, None)
-    yield "Soft labels", (logits, (0.7 * logits + groups[:, -1]).sigmoid(), groups, None)
-    yield "Weights", (logits, target, groups, torch.empty(100_000).log_normal_(0, 1))
+    yield "Sorted scores", (logits[order], target[order], groups[order], {})
+    yield "Extreme scores", (logits * 30, target, groups, {})
+    yield "A rare outcome", (logits - 7, (logits - 6.5).sigmoid().bernoulli(), groups, {})
+    yield "Soft labels", (logits, (0.7 * logits + groups[:, -1]).sigmoid(), groups, {})
+    yield "Weights", (logits, target, groups, {"weight": torch.empty(100_000).log_normal_(0, 1)})
+    count = torch.randint(1, 100, (100_000,)).float()
+    rate = torch.binomial(count, (0.7 * logits + groups[:, -1]).sigmoid()) / count
+    yield "Rates with counts", (logits, rate, groups, {"count": count})
+    for size in (100_000, 10_000_000):
+        cluster = torch.randint(size // 5, (size,))
+        yield (
+            f"{size:,} rows in clusters of 5",
+            (*simulated(size, seed=2)[:3], {"cluster": cluster}),
+        )
 
 
 def fitting(head: mc.Head) -> Callable[..., object]:
-    return lambda logits, target, groups, weight: head.fit(logits, target, groups, weight=weight)
+    return lambda logits, target, groups, extras: head.fit(logits, target, groups, **extras)
 
 
-def scoring(function: Callable[..., object]) -> Callable[..., object]:
-    return lambda logits, y, groups, weight: function(logits.sigmoid(), y, groups, weight=weight)
+def smece(logits: Tensor, target: Tensor, groups: Tensor, extras: dict[str, Tensor]) -> Tensor:
+    weight = extras.get("weight", extras.get("count"))
+    return mc.functional.smooth_ece(logits.sigmoid(), target, groups, weight=weight)
 
 
 def main() -> None:
     device = choose_device(__doc__)
     splines = mc.GroupSplines()
     features = {
-        "smECE": scoring(mc.functional.smooth_ece),
-        "Audit": scoring(mc.audit),
+        "smECE": smece,
+        "Audit": lambda logits, y, groups, extras: mc.audit(logits.sigmoid(), y, groups, **extras),
         "Platt": fitting(mc.PlattScaling()),
         "Isotonic": fitting(mc.IsotonicRegression()),
         "HKRR(0.1)": fitting(mc.HKRR(0.1)),
         "HJZ": fitting(mc.HJZ()),
         "`GroupSplines`": fitting(splines),
-        "Applying it": lambda logits, _, groups, weight: splines(logits, groups),
+        "Applying it": lambda logits, _, groups, extras: splines(logits, groups),
     }
     print_heading("Input", *features)
-    for name, columns in inputs():
-        rows = [None if column is None else column.to(device) for column in columns]
+    for name, (*columns, extras) in inputs():
+        rows = [*(x.to(device) for x in columns), {key: x.to(device) for key, x in extras.items()}]
         times = []
         for feature in features.values():
             job = partial(feature, *rows)

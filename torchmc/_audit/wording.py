@@ -18,7 +18,7 @@ def summary(audit: "Audit") -> str:
     }
     sentences = [advise[audit.verdict](audit, findings(audit))]
     if audit.backwards:
-        whose = "The scores" if audit.gain is None else "The head has only flattened scores that"
+        whose = "The scores" if audit.gain is None else "The scores that the head is given"
         sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
     if empty := int((audit.count == 0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
