@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_modules.study.scoring import ERM
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 
 DOCS = Path(__file__).parent
 DATASETS = {"credit_default": "Credit Default", "bank_marketing": "Bank Marketing"}

@@ -21,8 +21,7 @@ from lightning_modules.models.classifier import (
 )
 from lightning_modules.terminal import one_line_errors, quiet_lightning
 from torchmc import CalibrationCallback, Head
-from torchmc._audit.printing import comparison
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 from torchmc.plots import plot_before_after
 
 COMMAND = "torchmc-train"
@@ -106,7 +105,7 @@ def train(cli: TrainCLI) -> None:
         plot_before_after(before, after).savefig(draft, dpi=150)
     print(f"\nThe head, the reports and the TensorBoard logs are in {folder}")
     print(f"\nTest rows, before and after {head!r}:\n")
-    print(comparison(before, after))
+    print(before.beside(after))
 
 
 def main(args: ArgsType = None) -> None:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from torchmc import __version__
-from torchmc.atomic import replacing
 from torchmc.extras import require
+from torchmc.files import replacing
 from torchmc.heads import Calibrated, Head
 
 FORMAT_VERSION = 1

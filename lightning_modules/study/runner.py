@@ -19,7 +19,7 @@ from lightning_modules.study.cells import BaseModel, Cell
 from lightning_modules.study.jobs import Job, Runner
 from lightning_modules.study.store import FORMAT_VERSION, Record, Store, check_version
 from lightning_modules.study.summary import RULES, summarize
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 from torchmc.tables import write_results
 
 # The fractions at which the paper searches base-model settings, and what each result replaces.

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 
 FORMAT_VERSION = 1
 

@@ -20,7 +20,7 @@ from torchmc._audit.findings import (
     sparse_density,
     worst_groups,
 )
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 
 if TYPE_CHECKING:
     from torchmc._audit.results import Audit

@@ -146,6 +146,10 @@ class Audit(Findings):
             "classes": groups[len(self.names) :],
         }
 
+    def beside(self, after: "Audit") -> str:
+        """A table of this audit and a later one of the same rows, and both verdicts."""
+        return printing.comparison(self, after)
+
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page: the verdict, errors against noise, and diagrams."""
         from torchmc._audit.report import write_html

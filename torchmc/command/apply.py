@@ -4,10 +4,10 @@ import json
 from argparse import Namespace
 
 from torchmc._inputs.slips import check_logits
-from torchmc.atomic import replacing
 from torchmc.command.grouping import assign, mention_unseen
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_scores
+from torchmc.files import replacing
 from torchmc.heads import Head, load
 from torchmc.tables import TableError, open_table
 from torchmc.tables.formats import refuse_other_format

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from torchmc._inputs.clusters import cluster_keys
 from torchmc._inputs.slips import check_logits
-from torchmc.command.scores import Scores, missing_labels, read_scores, read_target
+from torchmc.command.labels import missing_labels, read_target
+from torchmc.command.scores import Scores, read_scores
 from torchmc.groups import Groups
 from torchmc.tables import Table, TableError, open_table
 from torchmc.tables.header import loose

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_GROUPS
+from torchmc.files import check_version
 from torchmc.groups import partitions
 from torchmc.groups.columns import Column, as_level, read_columns
 from torchmc.groups.conditions import Condition, evaluate, parse
@@ -192,11 +193,7 @@ class Groups:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Restore the result of ``to_dict``. The groups are final: ``fit`` leaves them alone."""
         try:
-            if stored["format_version"] > FORMAT_VERSION:
-                raise ValueError(
-                    f"these groups have format version {stored['format_version']}, and this "
-                    f"torchmc reads up to {FORMAT_VERSION}. Upgrade torchmc."
-                )
+            check_version("this set of groups", stored["format_version"], FORMAT_VERSION)
             groups = cls(conditions={group["name"]: group["any"] for group in stored["groups"]})
             groups._covering = dict(stored.get("covering", _named_as_levels(groups)))
             return groups

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors
 import safetensors.torch
 
-from torchmc.atomic import replacing
+from torchmc.files import check_version, replacing
 from torchmc.heads.base import Head
 
 if TYPE_CHECKING:
@@ -91,11 +91,7 @@ def metadata_of(packed: dict[str, Any]) -> dict[str, str]:
 def unpack(packed: dict[str, Any], like: Sequence[Head] = ()) -> Head:
     """The head that :func:`pack` was given. One ``like`` it is copied, so need not be built."""
     description = json.loads(packed["description"])
-    if description["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {description['format_version']}, and this torchmc reads up to "
-            f"{FORMAT_VERSION}; upgrade torchmc"
-        )
+    check_version("it", description["format_version"], FORMAT_VERSION)
     same = [head for head in like if _describe(head) == description["head"]]
     head = copy.deepcopy(same[0]) if same else _build(description["head"])
     head.load_state_dict(packed["tables"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 
 _SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 

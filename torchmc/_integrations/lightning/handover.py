@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmc._integrations.lightning.ranks import dumps, loads
-from torchmc.atomic import replacing
+from torchmc.files import replacing
 
 
 class Handover:
