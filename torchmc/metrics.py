@@ -12,8 +12,8 @@ from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.smooth import MESH, smooth_error
 from torchmc._errors.tally import DIGITS, Cells, add_to_tally, mean_residuals, worst
 from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, check_count
+from torchmc._inputs.checking import Given, check_scored, given_rows
 from torchmc._inputs.faults import FAULTS, raise_counted
-from torchmc._inputs.rows import Given, check_scored, given_rows
 from torchmc._ops.policy import can_look, working_device
 
 Reduction = Literal["max", "mean", "none"]

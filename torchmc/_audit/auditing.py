@@ -18,7 +18,8 @@ from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, smooth_error
 from torchmc._errors.tally import residuals_by_cell
 from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, as_column, check_count, name_groups
-from torchmc._inputs.rows import Given, Rows, counted_rows, scored_rows
+from torchmc._inputs.checking import Given, counted_rows, scored_rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.slips import BEYOND_DOUBT, rise_with_score
 from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.policy import read_numbers
@@ -88,16 +89,18 @@ def audit(
     given = given if groups is not None else given._replace(groups=given.groups[:, :0])
     names = name_groups(group_names, given.groups.shape[1])
     given, class_names = _with_predicted(given, predicted)
-    rows = in_canonical_order(as_outcomes(counted_rows(given, count, cluster)).with_everyone())
+    rows = in_canonical_order(
+        as_outcomes(counted_rows(ProbRows, given, count, cluster)).with_everyone()
+    )
 
     scale, traits = Scale(rows), traits_of(rows)
     default = _COMMON_TOLERANCE * scale.zoom
     settings = Settings(alpha, default if tolerance is None else tolerance, simulations, seed)
     test = Test(rows, measured_noise(rows, traits), scale, settings)
-    by_score, node = residuals_by_cell(rows, MESH), scale.at_rank(rows.score, NODES)
+    by_score, node = residuals_by_cell(rows, MESH), scale.at_rank(rows.probs, NODES)
     found = _findings(rows, by_score, test.means(rows, node, torch.sub), test, scale)
     for name in ("events", "expected") if weight is not None else ():  # back in the user's units
-        found[name] *= as_column(weight, "weight", device=rows.score.device).max()
+        found[name] *= as_column(weight, "weight", device=rows.probs.device).max()
 
     overall = found["count"][-1], found["detectable"][-1], test.noise.standard_error[-1]
     any_flagged, *figures = read_numbers([found["flagged"].any(), *overall])
@@ -160,7 +163,7 @@ def _with_predicted(given: Given, predicted: ArrayLike) -> tuple[Given, list[str
 
 
 def _findings(
-    rows: Rows, by_score: Tensor, by_rank: Tensor, test: Test, scale: Scale
+    rows: ProbRows, by_score: Tensor, by_rank: Tensor, test: Test, scale: Scale
 ) -> dict[str, Tensor]:
     events = rows.groups.totals(lambda block: (part := rows.take(block)).weighted(part.target))
     expected = (events + by_rank.sum(1).nan_to_num() * test.noise.total).clamp(min=0)
@@ -184,8 +187,8 @@ def _findings(
     }
 
 
-def _runs_backwards(rows: Rows) -> bool:
-    rise = rise_with_score(rows.score, rows.target, *rows[3:], are_probs=True)
+def _runs_backwards(rows: ProbRows) -> bool:
+    rise = rise_with_score(rows, rows.probs, are_probs=True)
     return bool(rise < -BEYOND_DOUBT)
 
 

@@ -1,5 +1,7 @@
 """Which groups would one correction for everyone leave wrong, and which of them say it all?"""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from torchmc._errors.noise.model import Traits, measured_noise
 from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, smooth_error
 from torchmc._errors.tally import residuals_by_cell
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.splitting import in_folds
 from torchmc._ops.policy import allocate, in_blocks, true_entries
 from torchmc._solvers.splines.evidence import as_evidence
@@ -20,11 +22,11 @@ _MOST_NAMED = 3
 _NODES_A_BAND = 13
 
 
-def cross_fitted(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
+def cross_fitted(rows: ProbRows, traits: Traits) -> tuple[ProbRows, Tensor]:
     """The rows, and their probabilities after a global recalibration that never saw their fold."""
     rows, fold = in_folds(rows, _FOLDS)
-    logits = in_blocks(torch.logit, rows.score)
-    evidence, _ = as_evidence(rows._replace(score=logits, groups=rows.groups.none()), traits)
+    logits = in_blocks(torch.logit, rows.probs)
+    evidence, _ = as_evidence(replace(rows, groups=rows.groups.none()).with_logits(logits), traits)
     knots, values = fit_global_curves(evidence, fold, _FOLDS)
     probs = allocate(logits, len(logits))
     for number in range(_FOLDS):
@@ -35,11 +37,11 @@ def cross_fitted(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
 
 
 def after_global_correction(
-    rows: Rows, node: Tensor, names: list[str], traits: Traits, scale: Scale, settings: Settings
+    rows: ProbRows, node: Tensor, names: list[str], traits: Traits, scale: Scale, settings: Settings
 ) -> tuple[list[Culprit], Tensor, Tensor]:
     """The culprits, worst first; and each group's mean score minus outcome, and its error."""
     raw, probs = cross_fitted(rows, traits)
-    rows, node = raw._replace(score=probs), node if raw is rows else scale.at_rank(raw.score, NODES)
+    rows, node = raw.with_probs(probs), node if raw is rows else scale.at_rank(raw.probs, NODES)
     test = Test(raw, measured_noise(rows, traits), scale, settings)
     residuals = test.means(rows, node, torch.sub)
     smece = smooth_error(residuals_by_cell(rows, MESH))
@@ -54,7 +56,7 @@ def after_global_correction(
 
 
 def _distinct(
-    off: dict[int, float], residuals: Tensor, rows: Rows, node: Tensor, test: Test, scale: Scale
+    off: dict[int, float], residuals: Tensor, rows: ProbRows, node: Tensor, test: Test, scale: Scale
 ) -> list[int]:
     """Take the most surprising group, correct it and the rest apart, and see which stay off.
 
@@ -65,7 +67,7 @@ def _distinct(
     def by_band(means: Tensor) -> Tensor:
         return means.unflatten(-1, (-1, _NODES_A_BAND)).sum(-1).repeat_interleave(_NODES_A_BAND, -1)
 
-    def responses(rows: Rows, node: Tensor) -> Tensor:
+    def responses(rows: ProbRows, node: Tensor) -> Tensor:
         return test.means(rows, node, lambda p, _: torch.addcmul(p, p, p, value=-1))
 
     if len(off) < 2:

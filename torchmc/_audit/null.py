@@ -11,7 +11,8 @@ from torch.nn.functional import embedding_bag
 from torchmc._errors.noise.model import Noise, independent_noise
 from torchmc._errors.smooth import NODES, smooth_error
 from torchmc._inputs.arguments import ArrayLike, check_count
-from torchmc._inputs.rows import Rows, counted_rows, scored_rows
+from torchmc._inputs.checking import counted_rows, scored_rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._ops.cells import nearest_node
 from torchmc._ops.policy import HOST, at_a_time, in_blocks
 
@@ -22,14 +23,14 @@ _CHANCES = 2**29
 _MESHES = 65, 257, NODES
 
 
-def in_canonical_order(rows: Rows) -> Rows:
+def in_canonical_order(rows: ProbRows) -> ProbRows:
     """The rows in an order that only their values decide, so that shuffling changes no draw.
 
     From the top, a key is 18 bits of the score, 32 of a hash of the score, weight and groups, and
     12 of the label.
     """
     odd = np.random.default_rng(0).integers(2**62, size=rows.groups.num_groups + 2) * 2 + 1
-    mixers = torch.from_numpy(odd).to(rows.score.device)
+    mixers = torch.from_numpy(odd).to(rows.probs.device)
 
     def key(of_groups: Tensor, score: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         mixed = of_groups + score.float().view(torch.int32) * mixers[:1]
@@ -38,7 +39,9 @@ def in_canonical_order(rows: Rows) -> Rows:
         return (score * 2**18).long() << 44 | identity << 12 | (target * 4095).long()
 
     of_groups = rows.groups.sum_over_groups(mixers[2:])
-    return rows.take(in_blocks(key, of_groups, *rows[:2], rows.weight_of_each()).argsort())
+    return rows.take(
+        in_blocks(key, of_groups, rows.probs, rows.target, rows.weight_of_each()).argsort()
+    )
 
 
 class Draws:
@@ -79,12 +82,12 @@ class CalibratedLabels:
     two-point draw of the same variance and skew as their sum, so the cost does not grow with N.
     """
 
-    def __init__(self, rows: Rows, noise: Noise, simulations: int, seed: int) -> None:
+    def __init__(self, rows: ProbRows, noise: Noise, simulations: int, seed: int) -> None:
         self.total, self.standard_error = noise.total, noise.standard_error
         chosen, share = self._stand_ins(rows, noise)
-        by_score = rows.score[chosen].argsort(stable=True)
+        by_score = rows.probs[chosen].argsort(stable=True)
         chosen, share = chosen[by_score], share[by_score]
-        self.score, variance = rows.score[chosen], noise.of_rows[chosen] * share
+        self.probs, variance = rows.probs[chosen], noise.of_rows[chosen] * share
         skew = noise.lean[chosen] / variance.sqrt()
         root = (4 + skew.square()).sqrt()
         chance = 2 / (root * (root + skew.abs()))  # of the rarer outcome
@@ -97,7 +100,7 @@ class CalibratedLabels:
         self.members = groups.member_lists()
         self.draws = Draws(chosen.shape[0], simulations, seed, chosen.device)
 
-    def _stand_ins(self, rows: Rows, noise: Noise) -> tuple[Tensor, Tensor]:
+    def _stand_ins(self, rows: ProbRows, noise: Noise) -> tuple[Tensor, Tensor]:
         """Sample observations in proportion to their largest share of any group's variance.
 
         Returns their rows, and how many times its row's variance each stands for.
@@ -145,7 +148,7 @@ class CalibratedLabels:
         errors, order = [], []
         for kind in mesh.unique().tolist():
             order += (groups := (mesh == kind).nonzero()[:, 0].tolist())
-            node = nearest_node(self.score, _MESHES[kind])
+            node = nearest_node(self.probs, _MESHES[kind])
             batches = self.residuals(simulations, node, _MESHES[kind], groups)
             errors.append(torch.cat([smooth_error(r.permute(2, 0, 1), 0.05) for r in batches]))
         place = torch.tensor(order, device=HOST).argsort().to(self.total.device)
@@ -170,7 +173,9 @@ def noise_floor(
     0.08
     """
     check_count("simulations", simulations, MAX_SIMULATIONS)
-    rows = in_canonical_order(counted_rows(scored_rows(probs, probs, groups, weight), count))
+    rows = in_canonical_order(
+        counted_rows(ProbRows, scored_rows(probs, probs, groups, weight), count)
+    )
     return CalibratedLabels(rows, independent_noise(rows), simulations, seed).smooth_errors(
         simulations
     )

@@ -13,7 +13,7 @@ from torchmc._audit.null import CalibratedLabels
 from torchmc._errors.noise.model import Noise
 from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import smooth_error
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import ProbRows
 
 NODES = 65
 _FOUR_IN_FIVE = 0.84  # standard errors
@@ -50,23 +50,23 @@ class Test:
         rows: Their scores say at which node each row is, also for residuals of other scores.
     """
 
-    def __init__(self, rows: Rows, noise: Noise, scale: Scale, settings: Settings) -> None:
+    def __init__(self, rows: ProbRows, noise: Noise, scale: Scale, settings: Settings) -> None:
         self.noise, self.settings = noise, settings
         self.null = CalibratedLabels(rows, noise, settings.simulations, settings.seed)
         # One more event's worth of spread keeps a single one in a tiny group from setting the bar.
         self.unit = (noise.variance + noise.jump.square()).sqrt() / noise.total
-        node, every = scale.at_rank(self.null.score, NODES), list(range(self.unit.shape[0]))
+        node, every = scale.at_rank(self.null.probs, NODES), list(range(self.unit.shape[0]))
         draws = self.null.residuals(settings.simulations, node, NODES, every)
         self.maxima = torch.cat(
             [(residual_range(r) / self.unit[:, None]).nan_to_num().amax(0) for r in draws]
         )
 
-    def means(self, rows: Rows, node: Tensor, of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def means(self, rows: ProbRows, node: Tensor, of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """``(G, nodes)`` sums ``of(score, target)``, over each group's weight."""
 
         def spread(block: slice) -> tuple[Tensor, Tensor]:
             part = rows.take(block)
-            return node[block], part.weighted(of(part.score, part.target))
+            return node[block], part.weighted(of(part.probs, part.target))
 
         sums = self.unit.new_zeros(self.unit.shape[0], NODES)
         return rows.groups.add_sums(sums, spread).div_(self.noise.total[:, None])

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchmc._errors.tally import Cells, tallied
 from torchmc._inputs.arguments import MAX_BINS, ArrayLike, check_count, result_dtype
-from torchmc._inputs.rows import scored_rows
+from torchmc._inputs.checking import scored_rows
 
 
 def bins(n_bins: int = 10) -> Cells:

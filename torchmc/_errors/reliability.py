@@ -11,7 +11,8 @@ from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, NODES, blur, cosine_spectrum, smooth_error
 from torchmc._errors.tally import residuals_by_cell
 from torchmc._inputs.arguments import ArrayLike
-from torchmc._inputs.rows import Rows, counted_rows, scored_rows
+from torchmc._inputs.checking import counted_rows, scored_rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.policy import in_blocks
 
@@ -45,7 +46,7 @@ def _density_on_mesh(mass: Tensor, width: Tensor) -> Tensor:
 
 
 def reliability_curves(
-    rows: Rows, noise: Noise, scale: Scale, residuals: Tensor, smece: Tensor
+    rows: ProbRows, noise: Noise, scale: Scale, residuals: Tensor, smece: Tensor
 ) -> Reliability:
     """Curves for checked rows whose mean residuals by score, and smECE, are known."""
 
@@ -53,8 +54,8 @@ def reliability_curves(
         part = rows.take(block)
         amounts = [part.weight_or_ones(), noise.of_rows[block]]
         if scale.is_rare:
-            amounts += [part.weighted(part.score), part.weighted(part.score - part.target)]
-        return MESH.spread(scale.drawn(part.score), torch.stack(amounts))
+            amounts += [part.weighted(part.probs), part.weighted(part.probs - part.target)]
+        return MESH.spread(scale.drawn(part.probs), torch.stack(amounts))
 
     sums = residuals.new_zeros(4 if scale.is_rare else 2, *residuals.shape)
     sums, total = rows.groups.add_sums(sums, spread), noise.total[:, None]
@@ -100,7 +101,7 @@ def reliability(
     >>> round(curves.rate[0, 128].item(), 2)
     0.75
     """
-    rows = counted_rows(scored_rows(probs, target, groups, weight), count, cluster)
+    rows = counted_rows(ProbRows, scored_rows(probs, target, groups, weight), count, cluster)
     rows = as_outcomes(rows).with_everyone()
     residuals, noise = residuals_by_cell(rows, MESH), measured_noise(rows, traits_of(rows))
     mesh, *curves = reliability_curves(rows, noise, Scale(rows), residuals, smooth_error(residuals))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._ops.cells import add_cell_sums, empty_sums, nearest_node
 from torchmc._ops.policy import in_blocks, row_blocks
 
@@ -28,14 +28,14 @@ class Scale:
         zoom: 1 for a common outcome, and otherwise its rate over ``RARE``.
     """
 
-    def __init__(self, rows: Rows) -> None:
-        sums, totals = empty_sums(rows.score, 2, _CELLS), rows.score.new_zeros(2)
-        for block in row_blocks(rows.score.shape[0], 8, sums.device):
+    def __init__(self, rows: ProbRows) -> None:
+        sums, totals = empty_sums(rows.probs, 2, _CELLS), rows.probs.new_zeros(2)
+        for block in row_blocks(rows.probs.shape[0], 8, sums.device):
             part = rows.take(block)
             mass = part.weight_or_ones()
-            amounts = torch.stack([mass, (1 - part.score).mul_(part.score).mul_(mass)])
-            add_cell_sums(sums, logit_cell(part.score, _CELLS), amounts)
-            totals += torch.stack([part.weighted(x).sum() for x in (part.target, part.score)])
+            amounts = torch.stack([mass, (1 - part.probs).mul_(part.probs).mul_(mass)])
+            add_cell_sums(sums, logit_cell(part.probs, _CELLS), amounts)
+            totals += torch.stack([part.weighted(x).sum() for x in (part.target, part.probs)])
         # A good model of a rare outcome has nearly all rows at one end, and the events elsewhere.
         share = (sums / sums.sum(1, keepdim=True)).nanmean(0)
         below = share.cumsum(0)
@@ -44,7 +44,7 @@ class Scale:
         ends = ends.double() * (2 * _FARTHEST / _CELLS) - _FARTHEST
         observed, predicted, low, high = torch.cat([totals / sums[0].sum(), ends]).tolist()
         rates = (min(rate, 1 - rate) for rate in (observed, predicted))
-        self.rate = next((rate for rate in rates if rate > 1e-12), 1 / (rows.score.shape[0] + 1))
+        self.rate = next((rate for rate in rates if rate > 1e-12), 1 / (rows.probs.shape[0] + 1))
         self.zoom = min(self.rate / RARE, 1)
         usual = math.copysign(math.log(1 / self.rate - 1), observed - 0.5)
         self._low, self._high = min(low, usual - 1.5), max(high, usual + 1.5)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmc._errors.tally import Cells, tallied
 from torchmc._inputs.arguments import ArrayLike, result_dtype
-from torchmc._inputs.rows import scored_rows
+from torchmc._inputs.checking import scored_rows
 from torchmc._ops.policy import in_blocks, policy
 
 NODES = 1025

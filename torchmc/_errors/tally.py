@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._inputs.checking import Given
 from torchmc._inputs.faults import FAULTS, MAX_WEIGHT, count_faults
-from torchmc._inputs.rows import Given, Rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._ops.cells import EDGE_SLACK, between_nodes, bin_index
 from torchmc._ops.fusing import TRIAL_ROWS, trusted_kernels
 from torchmc._ops.membership import ALL_ROWS, summable
@@ -38,16 +39,16 @@ class Cells(NamedTuple):
         return left, amount.sub_(right), right
 
 
-def residuals_by_cell(rows: Rows, cells: Cells) -> Tensor:
+def residuals_by_cell(rows: ProbRows, cells: Cells) -> Tensor:
     """``(G, cells)`` mean residuals, in floating point; ``(H, G, cells)`` for ``(H, N)`` scores."""
 
     def residuals(block: slice) -> tuple[Tensor, ...]:
-        probs, residual = rows.score[..., block], rows.score[..., block] - rows.target[block]
+        probs, residual = rows.probs[..., block], rows.probs[..., block] - rows.target[block]
         return cells.spread(
             probs, residual if rows.weight is None else residual * rows.weight[block]
         )
 
-    sums = rows.score.new_zeros(*rows.score.shape[:-1], rows.groups.num_groups, cells.size)
+    sums = rows.probs.new_zeros(*rows.probs.shape[:-1], rows.groups.num_groups, cells.size)
     return rows.groups.add_sums(sums, residuals).div_(rows.group_weights()[:, None])
 
 

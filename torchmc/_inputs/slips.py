@@ -8,6 +8,8 @@ import warnings
 
 from torch import Tensor
 
+from torchmc._inputs.rows import Rows
+from torchmc._ops.cells import add_cell_sums
 from torchmc._ops.policy import read_numbers
 
 _FEWEST_ROWS = 20
@@ -86,25 +88,18 @@ def check_logits(
         say(problem, is_spread and fit_better)
 
 
-def rise_with_score(
-    scores: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    count: Tensor | None,
-    cluster: Tensor | None,
-    *,
-    are_probs: bool = False,
-) -> Tensor:
+def rise_with_score(rows: Rows, scores: Tensor, *, are_probs: bool = False) -> Tensor:
     """By how many standard errors the labels rise with the scores; far below 0, they fall."""
+    weight, count, cluster = rows.weight, rows.count, rows.cluster
     logits = _some(scores).logit() if are_probs else _some(scores)
-    score, label = logits.clamp(-10, 10).float(), _some(target).float()
+    score, label = logits.clamp(-10, 10).float(), _some(rows.target).float()
     if weight is None:
         joint = score.sub_(score.mean()).mul_(label - label.mean())
     else:
         share = (_some(weight) / _some(weight).sum()).float()
         joint = score.sub_((score * share).sum()).mul_(label - (label * share).sum()).mul_(share)
     if cluster is not None:
-        independent = joint.new_zeros(len(cluster)).index_add_(0, _some(cluster), joint)
+        independent = add_cell_sums(joint.new_zeros(len(cluster)), _some(cluster), joint)
     else:
         independent = joint if count is None else joint / _some(count).sqrt()
     return joint.sum() / independent.norm()

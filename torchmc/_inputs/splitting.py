@@ -1,13 +1,18 @@
 """Divide rows so that a cluster stays whole, and a counted row acts as its observations would."""
 
+from dataclasses import replace
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmc._inputs.rows import Rows
 
+AnyRows = TypeVar("AnyRows", bound=Rows)
 
-def as_outcomes(rows: Rows) -> Rows:
+
+def as_outcomes(rows: AnyRows) -> AnyRows:
     """Each row of several observations as one of its positives and one of its negatives."""
     if rows.count is None:
         return rows
@@ -17,10 +22,10 @@ def as_outcomes(rows: Rows) -> Rows:
     rows, label = _divided(rows, shares * rows.count)
     # A count of one and a label between 0 and 1 is a soft label, and stays.
     was_rate = is_rate.expand(2, -1).T[shares.T > 0]
-    return rows._replace(target=torch.where(was_rate, label, rows.target))
+    return replace(rows, target=torch.where(was_rate, label, rows.target))
 
 
-def in_folds(rows: Rows, folds: int) -> tuple[Rows, Tensor]:
+def in_folds(rows: AnyRows, folds: int) -> tuple[AnyRows, Tensor]:
     """The rows and their ``(N,)`` folds, dealt in turn: by cluster, or else by observation."""
     size, fold = len(rows.target), torch.arange(folds, device=rows.target.device)
     if rows.cluster is not None:
@@ -36,8 +41,8 @@ def in_folds(rows: Rows, folds: int) -> tuple[Rows, Tensor]:
     return _divided(rows, dealt.diff())
 
 
-def _divided(rows: Rows, counts: Tensor) -> tuple[Rows, Tensor]:
+def _divided(rows: AnyRows, counts: Tensor) -> tuple[AnyRows, Tensor]:
     """A row for each entry above 0 of ``(parts, N)`` counts, and the part that it is."""
     row, part = (counts.T > 0).nonzero().T
     rows, count = rows.take(row), counts[part, row]
-    return rows._replace(weight=rows.weight_of_each() * count, count=count), part
+    return replace(rows, weight=rows.weight_of_each() * count, count=count), part

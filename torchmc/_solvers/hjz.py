@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import EDGE_SLACK, bin_index
 from torchmc._ops.membership import as_bytes
 from torchmc._ops.policy import HOST, allocate, at_a_time, can_look, in_blocks, moved
@@ -92,13 +92,13 @@ class _Games:
     that it is positive when moving the cell that way helps.
     """
 
-    def __init__(self, rows: Rows, plan: _Schedule, n_bins: int, learners: set[str]) -> None:
+    def __init__(self, rows: LogitRows, plan: _Schedule, n_bins: int, learners: set[str]) -> None:
         self.rows, self.plan, self.n_bins, self.learners = rows, plan, n_bins, learners
         self.weight = None if rows.weight is None else rows.weight / rows.weight.mean()
         shape = plan.on_probs.shape[0], rows.target.shape[0]
-        self.state, self.residual = allocate(rows.score, 2, *shape)
-        self.bins, self.direction = allocate(rows.score, 2, *shape, dtype=torch.int16).zero_()
-        self.sums = rows.score.new_zeros(shape[0], rows.groups.num_groups, n_bins)
+        self.state, self.residual = allocate(rows.logits, 2, *shape)
+        self.bins, self.direction = allocate(rows.logits, 2, *shape, dtype=torch.int16).zero_()
+        self.sums = rows.logits.new_zeros(shape[0], rows.groups.num_groups, n_bins)
         rows.groups.add_sums(self.sums, self._begin)
         self.log_weights, self.last_gain = plan.noise.new_zeros(2, *plan.noise.shape[1:])
         self.round = self.bins.new_zeros(1, dtype=torch.int64)
@@ -109,7 +109,7 @@ class _Games:
         self.meaning = torch.stack([down, group, every % n_bins], 1)
 
     def _begin(self, block: slice) -> tuple[Tensor, Tensor]:
-        logits, on_probs = self.rows.score[block], self.plan.on_probs[:, None]
+        logits, on_probs = self.rows.logits[block], self.plan.on_probs[:, None]
         self.state[:, block] = torch.lerp(finite(logits, _CERTAIN), logits.sigmoid(), on_probs)
         weight = None if self.weight is None else self.weight[block]
         probs = self._as_probs(self.state[:, block], on_probs)
@@ -173,8 +173,10 @@ class _Games:
         chosen.put(self.bins, bins)
 
 
-def _fit_together(rows: Rows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
-    device = rows.score.device
+def _fit_together(
+    rows: LogitRows, settings: list[Players], rounds: int, n_bins: int
+) -> list[Moves]:
+    device = rows.logits.device
     plan = _schedule(settings, rounds, 2 * rows.groups.num_groups * n_bins, device)
     games = _Games(rows, plan, n_bins, {players.learner for players in settings})
     play = repeatable(games, device)
@@ -201,14 +203,14 @@ def _fit_together(rows: Rows, settings: list[Players], rounds: int, n_bins: int)
     ]
 
 
-def fit_hjz(rows: Rows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
+def fit_hjz(rows: LogitRows, settings: list[Players], rounds: int, n_bins: int) -> list[Moves]:
     """Moves for each setting, fitted side by side on rows whose score is a logit."""
-    if len(settings) > 1 and can_look(rows.score):  # put each cell's rows close together
-        coarse = in_blocks(lambda logits: (logits.sigmoid() * 15.9).byte(), rows.score)
+    if len(settings) > 1 and can_look(rows.logits):  # put each cell's rows close together
+        coarse = in_blocks(lambda logits: (logits.sigmoid() * 15.9).byte(), rows.logits)
         rows = rows.take(coarse.argsort(stable=True))
     waiting = sorted(set(settings))  # by learner: a batch leaves out what only others need
     count = rows.target.shape[0]  # where a selection is found, a round touches few of these
-    together = at_a_time(count // 2 if can_look(rows.score) else 4 * count, rows.score.device)
+    together = at_a_time(count // 2 if can_look(rows.logits) else 4 * count, rows.logits.device)
     fits: dict[Players, Moves] = {}
     for first in range(0, len(waiting), together):
         some = waiting[first : first + together]

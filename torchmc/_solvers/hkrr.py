@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import EDGE_SLACK, add_cell_sums, bin_index, empty_sums
 from torchmc._ops.membership import as_numbers, packed
 from torchmc._ops.policy import (
@@ -70,7 +70,7 @@ def bin_means(probs: Tensor, values: Tensor, weight: Tensor, n_bins: int) -> Ten
     return torch.where(mass > 0, sums / mass, middle).clamp(0, 1)
 
 
-def _cohorts(rows: Rows, n_bins: int) -> list[_Cohort]:
+def _cohorts(rows: LogitRows, n_bins: int) -> list[_Cohort]:
     lists, cohorts = rows.groups.member_lists(), []
     for run in rows.groups.disjoint_runs():
         row, first = lists[run.start], None
@@ -144,12 +144,12 @@ class _Sweep:
                 self.position.scatter_(1, piece.row, position)
 
 
-def fit_hkrr(rows: Rows, alphas: list[float], n_bins: int) -> list[Patches]:
+def fit_hkrr(rows: LogitRows, alphas: list[float], n_bins: int) -> list[Patches]:
     """Patches for each alpha, fitted side by side on rows whose score is a logit."""
-    device, top, cohorts = rows.score.device, n_bins * EDGE_SLACK, _cohorts(rows, n_bins)
+    device, top, cohorts = rows.logits.device, n_bins * EDGE_SLACK, _cohorts(rows, n_bins)
     mass = rows.group_weights().repeat_interleave(n_bins)
     unit_bars = torch.stack([mass / n_bins, torch.full_like(mass, top / 2)], 1) * _TIE
-    start = in_blocks(lambda logits: logits.sigmoid().mul_(top), rows.score)
+    start = in_blocks(lambda logits: logits.sigmoid().mul_(top), rows.logits)
     together = at_a_time(start.shape[0], device)
     batches = (alphas[first : first + together] for first in range(0, len(alphas), together))
     return [fit for some in batches for fit in _settled(start, some, unit_bars, cohorts, n_bins)]

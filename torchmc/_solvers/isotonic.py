@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import HOST, can_look, in_blocks, moved, row_blocks, sort_in_place
 
 _FEW_POINTS = 8192  # these go to the host, where the search for their hull never waits
@@ -17,9 +17,9 @@ _TIE = 1e-15  # as in scikit-learn, scores within float64's resolution are ties
 Ordered = Callable[[slice], tuple[Tensor, Tensor, Tensor | None]]
 
 
-def _in_order(rows: Rows) -> Ordered:
+def _in_order(rows: LogitRows) -> Ordered:
     """Non-negative floats sort as their bits do, and integers sort several times faster."""
-    logits, target, weight = rows.score, rows.target, rows.weight
+    logits, target, weight = rows.logits, rows.target, rows.weight
     if weight is None and can_look(target) and not in_blocks(_is_soft, target).any():
         # A 0/1 label rides in its key's last bit, so nothing has to be gathered afterwards.
         keys = sort_in_place(
@@ -42,7 +42,7 @@ def _is_soft(target: Tensor) -> Tensor:
     return target.frac().bool()
 
 
-def _candidates(rows: Rows) -> Iterator[Tensor]:
+def _candidates(rows: LogitRows) -> Iterator[Tensor]:
     """Points that may be on the hull, a block of rows at a time, as ``(4, n)`` tensors.
 
     There is a point wherever the score rises. It has the weight and the weighted labels up to
@@ -99,13 +99,13 @@ def _lower_hull(points: Tensor) -> Tensor:
     return points
 
 
-def fit_isotonic(rows: Rows) -> tuple[Tensor, ...]:
+def fit_isotonic(rows: LogitRows) -> tuple[Tensor, ...]:
     """Increasing knots in probability and the fit's values at them; ties are pooled."""
     x, y, before, after = _lower_hull(torch.cat(list(_candidates(rows)), 1).to(HOST))
     values = (y.diff() / x.diff()).cummax(0).values.clamp(0, 1)
     knots = torch.stack([after[:-1], before[1:]], 1).flatten()
     distinct = pad(knots.diff() > 0, (1, 0), value=True)
-    return moved(rows.score.device, knots[distinct], values.repeat_interleave(2)[distinct])
+    return moved(rows.logits.device, knots[distinct], values.repeat_interleave(2)[distinct])
 
 
 def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmc._inputs.classes import at_label
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import allocate, row_blocks, surely_none
 from torchmc._solvers.newton import Problem, Quadratic, minimise
 
@@ -69,17 +71,13 @@ def fit_logistic(
     return minimise(_SumOverRows(of_block, blocks), torch.zeros_like(scale)) / scale
 
 
-def fit_softmax(
-    features_of: Callable[[Tensor], Tensor], logits: Tensor, labelled: Tensor, weight: Tensor
-) -> Tensor:
-    """``(P,)`` coefficients of least log loss for ``(P, n, K)`` features of ``(n, K)`` logits.
-
-    ``labelled`` is ``(P, N)``: the features of each row's label.
-    """
-    weight = weight / weight.sum()
+def fit_softmax(features_of: Callable[[Tensor], Tensor], rows: LogitRows) -> Tensor:
+    """``(P,)`` coefficients of least log loss for ``(P, n, K)`` features of ``(n, K)`` logits."""
+    logits, weight = rows.logits, rows.weight_or_ones() / rows.weight_or_ones().sum()
 
     def of_block(point: Tensor, block: slice) -> Quadratic:
-        features, label = features_of(logits[block].double()), labelled[:, block]
+        features = features_of(logits[block].double())
+        label = torch.stack([at_label(feature, rows.target[block]) for feature in features])
         top = features.amax(2)
         below, label = features - top[..., None], label - top
         scores = (below * point[0, :, None, None]).sum(0)
@@ -91,8 +89,9 @@ def fit_softmax(
         spread = torch.linalg.vecdot((probs * below)[:, None], below)
         return tuple((each @ weight[block])[None] for each in (loss, mean - label, spread))  # type: ignore[return-value]
 
-    blocks = row_blocks(logits.shape[0], 4 * logits.shape[1] * len(labelled), logits.device)
-    return minimise(_SumOverRows(of_block, blocks), weight.new_zeros(1, len(labelled)))[0]
+    count = len(features_of(logits[:0].double()))
+    blocks = row_blocks(logits.shape[0], 4 * logits.shape[1] * count, logits.device)
+    return minimise(_SumOverRows(of_block, blocks), weight.new_zeros(1, count))[0]
 
 
 def finite_and_infinite(logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmc._audit.auditing import audit
 from torchmc._audit.results import Audit, Gain
 from torchmc._errors.loss import mean_log_loss
-from torchmc._inputs.rows import mass_of
+from torchmc._inputs.checking import mass_of
 from torchmc.heads import Head
 
 

@@ -14,8 +14,9 @@ from torchmc._errors.loss import mean_log_loss
 from torchmc._errors.smooth import MESH, NODES, smooth_error
 from torchmc._errors.tally import residuals_by_cell, worst
 from torchmc._inputs.arguments import ArrayLike, as_binary_logits, as_tensor
+from torchmc._inputs.checking import Columns, checked_logits, float64_rows, with_count
 from torchmc._inputs.classes import top_label
-from torchmc._inputs.rows import Columns, checked_logits, float64_rows, with_count
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
 from torchmc.heads import (
@@ -76,13 +77,13 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     else:
         logits = as_binary_logits(logits.double())
     given = checked_logits(logits, target, groups, weight)
-    rows = with_count(float64_rows(given), count).with_everyone()
+    rows = with_count(float64_rows(LogitRows, given), count).with_everyone()
     probs = predict_together(heads, logits, given.groups.bool())
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
     positive, negative = mass * rows.target, mass * (1 - rows.target)
 
     def summary(probs: Tensor) -> tuple[Tensor, ...]:
-        scored = rows._replace(score=probs)
+        scored = rows.with_probs(probs)
         # The predicted class of many never changes, whatever its confidence.
         says_yes = torch.gt(probs, -1 if multiclass else 0.5, out=torch.empty_like(probs))
         return (

@@ -19,8 +19,9 @@ from torchmc._inputs.arguments import (
     result_dtype,
     shaped_groups,
 )
+from torchmc._inputs.checking import Columns, rows_to_fit
 from torchmc._inputs.faults import check_values, unusable_rows
-from torchmc._inputs.rows import Columns, Rows, rows_to_fit
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import (
     can_look,
     has_float64,
@@ -172,14 +173,14 @@ class Head(nn.Module):
         )
         return f"{type(self).__name__}({', '.join(changed)})"
 
-    def _solve(self, rows: Rows) -> Tables:
+    def _solve(self, rows: LogitRows) -> Tables:
         raise NotImplementedError
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         raise NotImplementedError
 
     @classmethod
-    def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
+    def _solve_batch(cls, heads: Sequence[Self], rows: LogitRows) -> list[Tables]:
         """Fit heads that share a ``_batch_key``."""
         return [head._solve(rows) for head in heads]
 
@@ -222,13 +223,13 @@ class Head(nn.Module):
     def _read_logits(self, logits: Tensor) -> Tensor:
         return as_binary_logits(logits)
 
-    def _read_rows(self, logits: Tensor, columns: Columns) -> Rows:
+    def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
         return rows_to_fit(logits, as_binary_logits(logits), columns)
 
-    def _store(self, tables: Tables, rows: Rows) -> None:
+    def _store(self, tables: Tables, rows: LogitRows) -> None:
         for name, table in tables.items():
             setattr(self, name, table.clone(memory_format=torch.contiguous_format))
-        self.columns = rows.target.new_zeros(1 + rows.groups.num_groups)
+        self.columns = rows.weight_or_ones().new_zeros(1 + rows.groups.num_groups)
 
     def _check_ready(self, logits: Tensor) -> None:
         if not self.is_fitted:
@@ -282,7 +283,7 @@ def fit_together(
     with torch.inference_mode():
         logits = as_tensor(logits, "logits")
         logits, solved = logits.to(working_device(logits.device)), []
-        readings: dict[object, Rows] = {}
+        readings: dict[object, LogitRows] = {}
         for batch in batches.values():
             first = batch[0]
             if (reading := (type(first)._read_rows, first.uses_groups)) not in readings:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._solvers.logistic import binary_stand_in, by_row, finite, fit_logistic
 from torchmc.heads.base import Head, Tables
 from torchmc.heads.platt import smoothed_target
@@ -32,10 +32,10 @@ class BetaCalibration(Head):
     def __init__(self) -> None:
         super().__init__()
 
-    def _solve(self, rows: Rows) -> Tables:
+    def _solve(self, rows: LogitRows) -> Tables:
         target = smoothed_target(rows)
-        infinity = binary_stand_in(rows.score, target, rows.weight_or_ones(), with_level=True)
-        features = by_row(lambda logits: _features(finite(logits, infinity)), rows.score)
+        infinity = binary_stand_in(rows.logits, target, rows.weight_or_ones(), with_level=True)
+        features = by_row(lambda logits: _features(finite(logits, infinity)), rows.logits)
         coefficients = fit_logistic(features, target, rows.weight_or_ones())
         while coefficients[:2].min() < 0:  # a negative term would fold the ranking: refit without
             features[coefficients[:2].argmin()] = 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmc._errors.noise.model import traits_of
 from torchmc._errors.scale import Scale
 from torchmc._inputs.arguments import name_groups
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows, ProbRows
 from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.cells import nearest_node
 from torchmc._ops.policy import can_look, in_blocks
@@ -110,18 +110,18 @@ class GroupSplines(Head):
         shift = self.moved_by.cpu().masked_fill(counts == 0, math.nan)
         return Adjustments(names, counts.sum(1), scores, shift, counts)
 
-    def _solve(self, rows: Rows) -> Tables:
+    def _solve(self, rows: LogitRows) -> Tables:
         rows = as_outcomes(rows)
         evidence, noise = as_evidence(rows, traits_of(rows))
         (knots,), (values,) = fit_global_curves(evidence)
-        logits = global_logits(rows.score, knots, values)
-        corrections, corrected = fit_corrections(evidence._replace(score=logits), noise)
+        logits = global_logits(rows.logits, knots, values)
+        corrections, corrected = fit_corrections(evidence.with_logits(logits), noise)
         return {
             "global_knots": knots,
             "global_values": values,
             **corrections._asdict(),
             **find_partitions(rows)._asdict(),
-            **_moves(rows._replace(score=in_blocks(torch.sigmoid, logits)), corrected),
+            **_moves(rows.with_probs(in_blocks(torch.sigmoid, logits)), corrected),
         }
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
@@ -136,18 +136,18 @@ class GroupSplines(Head):
         return 32 + self.num_groups // 2 + (0 if can_look(logits) else self.knot_mass.shape[0] ** 2)
 
 
-def _moves(rows: Rows, corrected: Tensor) -> Tables:
+def _moves(rows: ProbRows, corrected: Tensor) -> Tables:
     """What ``explain`` shows, from globally calibrated probabilities and the final logits."""
     scale = Scale(rows)
     scores = scale.mesh(_EXPLAINED_SCORES)
 
     def spread(block: slice) -> tuple[Tensor, Tensor]:
         part = rows.take(block)
-        node, probs = nearest_node(scale.drawn(part.score), _EXPLAINED_SCORES), part.score
+        node, probs = nearest_node(scale.drawn(part.probs), _EXPLAINED_SCORES), part.probs
         moved = corrected[block]
         if scale.is_rare:  # the rows at a node differ severalfold, so each move is taken to it
             probs = scores.take(node)
-            moved = moved - part.score.logit() + probs.logit()
+            moved = moved - part.probs.logit() + probs.logit()
         change = part.weighted(moved.sigmoid() - probs)
         return node, torch.stack([part.count_or_ones(), part.weight_or_ones(), change])
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_BINS, check_count
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import bin_index
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.hkrr import bin_means
@@ -25,8 +25,8 @@ class HistogramBinning(Head):
     def __init__(self, n_bins: int = 10) -> None:
         super().__init__(n_bins=check_count("n_bins", n_bins, MAX_BINS))
 
-    def _solve(self, rows: Rows) -> Tables:
-        probs, n_bins = in_blocks(Tensor.sigmoid, rows.score), self.settings["n_bins"]
+    def _solve(self, rows: LogitRows) -> Tables:
+        probs, n_bins = in_blocks(Tensor.sigmoid, rows.logits), self.settings["n_bins"]
         return {"levels": bin_means(probs, rows.target, rows.weight_or_ones(), n_bins)}
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:

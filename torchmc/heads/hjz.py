@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_BINS, check_count, with_everyone
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS, Moves, Players, apply_hjz, fit_hjz
 from torchmc.heads.base import Head, Tables
 from torchmc.heads.hkrr import audited_rows
@@ -73,7 +73,7 @@ class HJZ(Head):
         return self.settings["rounds"], self.settings["n_bins"], self.settings["include_all"]
 
     @classmethod
-    def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
+    def _solve_batch(cls, heads: Sequence[Self], rows: LogitRows) -> list[Tables]:
         players = [Players(*(head.settings[name] for name in Players._fields)) for head in heads]
         rounds, n_bins = heads[0].settings["rounds"], heads[0].settings["n_bins"]
         if rounds * n_bins * rows.groups.num_groups > MAX_CHOICES:

@@ -1,23 +1,24 @@
 """The HKRR multicalibration head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_BINS, check_count, with_everyone
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import bin_index
 from torchmc._ops.policy import can_look
 from torchmc._solvers.hkrr import PATCHES_AT_A_TIME, apply_hkrr, bin_means, fit_hkrr
 from torchmc.heads.base import Head, Tables
 
 
-def audited_rows(head: Head, rows: Rows) -> Rows:
+def audited_rows(head: Head, rows: LogitRows) -> LogitRows:
     """The rows with the groups that a head with ``include_all`` works on."""
     if head.settings["include_all"]:
-        return rows._replace(groups=rows.groups.with_everyone())
+        return replace(rows, groups=rows.groups.with_everyone())
     if rows.groups.num_groups == 0:
         raise ValueError(f"{head!r} has nothing to calibrate without groups")
     return rows
@@ -64,7 +65,7 @@ class HKRR(Head):
         return self.settings["n_bins"], self.settings["include_all"]
 
     @classmethod
-    def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
+    def _solve_batch(cls, heads: Sequence[Self], rows: LogitRows) -> list[Tables]:
         rows = audited_rows(heads[0], rows)
         n_bins, weight = heads[0].settings["n_bins"], rows.weight_or_ones()
         fits = fit_hkrr(rows, [head.settings["alpha"] for head in heads], n_bins)

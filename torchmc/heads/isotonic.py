@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._solvers.isotonic import fit_isotonic, interpolate
 from torchmc.heads.base import Head, Tables
 
@@ -25,7 +25,7 @@ class IsotonicRegression(Head):
     def __init__(self) -> None:
         super().__init__()
 
-    def _solve(self, rows: Rows) -> Tables:
+    def _solve(self, rows: LogitRows) -> Tables:
         knots, values = fit_isotonic(rows)
         return {"knots": knots, "values": values}
 

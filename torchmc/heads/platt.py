@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.logistic import binary_stand_in, by_row, finite, fit_logistic
 from torchmc.heads.base import Head, Tables
 
 
-def smoothed_target(rows: Rows) -> Tensor:
+def smoothed_target(rows: LogitRows) -> Tensor:
     """Platt's targets, which keep a fit finite on separable rows."""
     count, positives = rows.target.new_full((), len(rows.target)), rows.target.sum()
     if rows.weight is not None:  # normalised weights must not count as no data
@@ -42,13 +42,13 @@ class PlattScaling(Head):
     def _feature(logits: Tensor, infinity: Tensor) -> Tensor:
         return finite(logits, infinity) if infinity.shape[0] else logits.sigmoid()
 
-    def _solve(self, rows: Rows) -> Tables:
+    def _solve(self, rows: LogitRows) -> Tables:
         labels, infinity = (smoothed_target(rows), rows.weight_or_ones()), rows.target[:0]
         if not self.settings["on_probabilities"]:
-            infinity = binary_stand_in(rows.score, *labels, with_level=True)[None]
+            infinity = binary_stand_in(rows.logits, *labels, with_level=True)[None]
         features = by_row(
             lambda logits: torch.stack([self._feature(logits, infinity), torch.ones_like(logits)]),
-            rows.score,
+            rows.logits,
         )
         coefficients = fit_logistic(features, *labels)
         return {"coefficients": coefficients, "infinity": infinity}

@@ -7,8 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchmc._inputs.classes import as_class_logits, at_label, class_target
-from torchmc._inputs.rows import Columns, Rows, checked_logits, counted_rows
+from torchmc._inputs.checking import Columns, checked_logits, counted_rows
+from torchmc._inputs.classes import as_class_logits, class_target
+from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.slips import BACKWARDS, check_logits, say
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.logistic import (
@@ -56,16 +57,16 @@ class TemperatureScaling(Head):
         divisor = self.settings["temperature"]
         return {"divisor": like.new_full((), divisor), "infinity": like.new_full((), 1e30)}
 
-    def _stand_in(self, rows: Rows) -> Tensor:
-        return binary_stand_in(rows.score, rows.target, rows.weight_or_ones(), with_level=False)
+    def _stand_in(self, rows: LogitRows) -> Tensor:
+        return binary_stand_in(rows.logits, rows.target, rows.weight_or_ones(), with_level=False)
 
-    def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
-        features = by_row(lambda logits: finite(logits, infinity)[None], rows.score)
+    def _best_factor(self, rows: LogitRows, infinity: Tensor) -> Tensor:
+        features = by_row(lambda logits: finite(logits, infinity)[None], rows.logits)
         return fit_logistic(features, rows.target, rows.weight_or_ones())
 
-    def _solve(self, rows: Rows) -> Tables:
+    def _solve(self, rows: LogitRows) -> Tables:
         if self.settings["temperature"] is not None:
-            return self._fixed_tables(rows.target)
+            return self._fixed_tables(rows.weight_or_ones())
         infinity = self._stand_in(rows)
         factor = self._best_factor(rows, infinity)[0]
         if factor < 0:
@@ -103,30 +104,18 @@ class MulticlassTemperatureScaling(TemperatureScaling):
     def _read_logits(self, logits: Tensor) -> Tensor:
         return as_class_logits(logits)
 
-    def _read_rows(self, logits: Tensor, columns: Columns) -> Rows:
-        """Rows whose target is both parts of the label's logit: all that the loss needs of it."""
-        logits = as_class_logits(logits)
-
-        def of_label(logits: Tensor, target: Tensor) -> Tensor:
-            if target.shape[1] == 1:
-                return finite_and_infinite(at_label(logits, target).double()).T
-            parts = finite_and_infinite(logits.double())
-            return torch.stack([at_label(part, target) for part in parts], 1)
-
-        target = class_target(columns.target, logits)
-        labelled = in_blocks(of_label, logits, target, width=2 * logits.shape[1])
-        given = checked_logits(logits, torch.zeros_like(labelled[:, 0]), None, columns.weight)
+    def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
+        target = class_target(columns.target, as_class_logits(logits))
+        given = checked_logits(logits, torch.zeros_like(logits[:, 0]), None, columns.weight)
         check_logits(logits)
-        return counted_rows(given._replace(target=labelled), columns.count, columns.cluster)
+        given = given._replace(target=target)
+        return counted_rows(LogitRows, given, columns.count, columns.cluster)
 
-    def _stand_in(self, rows: Rows) -> Tensor:
-        columns = rows.score, rows.target.T, rows.weight_or_ones()
-        return infinity_stand_in(rows.score, lambda: fit_softmax(finite_and_infinite, *columns))
+    def _stand_in(self, rows: LogitRows) -> Tensor:
+        return infinity_stand_in(rows.logits, lambda: fit_softmax(finite_and_infinite, rows))
 
-    def _best_factor(self, rows: Rows, infinity: Tensor) -> Tensor:
-        labelled = rows.target[:, 0] + rows.target[:, 1] * infinity
-        columns = rows.score, labelled[None], rows.weight_or_ones()
-        return fit_softmax(lambda logits: finite(logits, infinity)[None], *columns)
+    def _best_factor(self, rows: LogitRows, infinity: Tensor) -> Tensor:
+        return fit_softmax(lambda logits: finite(logits, infinity)[None], rows)
 
     @classmethod
     def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import result_dtype
+from torchmc._inputs.checking import Columns, rows_to_fit
 from torchmc._inputs.classes import as_class_logits, is_right, top_logit
-from torchmc._inputs.rows import Columns, Rows, rows_to_fit
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import has_float64, working_device
 from torchmc.heads.base import Head, Tables
 
@@ -72,14 +73,14 @@ class TopLabel(Head):
     def _batch_key(self) -> tuple[object, ...]:
         return type(self.head), self.head._batch_key()
 
-    def _read_rows(self, logits: Tensor, columns: Columns) -> Rows:
+    def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
         confidence = self._read_logits(logits)
         right = is_right(logits, columns.target, torch.float64)
         return rows_to_fit(logits, confidence, columns._replace(target=right))
 
     @classmethod
-    def _solve_batch(cls, heads: Sequence[Self], rows: Rows) -> list[Tables]:
+    def _solve_batch(cls, heads: Sequence[Self], rows: LogitRows) -> list[Tables]:
         return heads[0].head._solve_batch([wrapper.head for wrapper in heads], rows)
 
-    def _store(self, tables: Tables, rows: Rows) -> None:
+    def _store(self, tables: Tables, rows: LogitRows) -> None:
         self.head._store(tables, rows)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._ops.cells import add_cell_sums
 from torchmc._ops.policy import HOST, at_a_time
 
@@ -29,7 +29,9 @@ def leaning_on(pooled: Tensor, own: Tensor, trust: Tensor) -> Tensor:
     return own.maximum(torch.lerp(pooled, own, trust))
 
 
-def design_effects(rows: Rows, variance: Tensor, squares: Tensor, events: Tensor) -> DesignEffects:
+def design_effects(
+    rows: ProbRows, variance: Tensor, squares: Tensor, events: Tensor
+) -> DesignEffects:
     """
     Args:
         rows: Their last group is everyone.
@@ -39,7 +41,7 @@ def design_effects(rows: Rows, variance: Tensor, squares: Tensor, events: Tensor
     """
     assert rows.cluster is not None
     # By weight, since how many of a cluster's rows were kept may depend on its labels.
-    spread = rows.weighted((rows.score * (1 - rows.score)).sqrt())
+    spread = rows.weighted((rows.probs * (1 - rows.probs)).sqrt())
     parts = torch.stack([spread, spread.square() / rows.count_or_ones(), variance])
     observed, together, fourth, *alone = _cluster_sums(rows, parts)
     size = _effective_size(together, *alone)
@@ -69,7 +71,7 @@ def _effective_size(together: Tensor, apart: Tensor, variance: Tensor) -> Tensor
     return 1 + ((together - apart) / variance).nan_to_num().clamp(min=0)
 
 
-def _cluster_sums(rows: Rows, parts: Tensor) -> Tensor:
+def _cluster_sums(rows: ProbRows, parts: Tensor) -> Tensor:
     """``(5, G)`` sums over clusters: of the squared residual, of the first of ``(3, N)`` parts to
     the powers 2 and 4, and of the other two.
 
@@ -77,10 +79,10 @@ def _cluster_sums(rows: Rows, parts: Tensor) -> Tensor:
     not taken for correlation. A cluster can be off in both alike, or be overconfident, so the
     larger of their sum and their difference counts.
     """
-    response = rows.weighted(rows.score * (1 - rows.score) + 1e-12)
-    is_high = rows.score > response @ rows.score / response.sum()
+    response = rows.weighted(rows.probs * (1 - rows.probs) + 1e-12)
+    is_high = rows.probs > response @ rows.probs / response.sum()
     halves = torch.stack([~is_high, is_high])
-    residual = rows.weighted(rows.target - rows.score)
+    residual = rows.weighted(rows.target - rows.probs)
     values = torch.cat([halves * residual, halves * response, parts])
     totals = rows.groups.totals(lambda block: values[:, block])
     shift = (totals[:2] / totals[2:4]).nan_to_num()
@@ -93,7 +95,7 @@ def _cluster_sums(rows: Rows, parts: Tensor) -> Tensor:
     return torch.stack([sums[0] + sums[1].abs(), sums[2], sums[3], *totals[5:]])
 
 
-def _by_group_and_cluster(rows: Rows, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _by_group_and_cluster(rows: ProbRows, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of ``(P,)`` groups and ``(V, P)`` sums, one for each cluster that a group meets."""
     assert rows.cluster is not None
     cluster, order = rows.cluster.sort(stable=True)
@@ -106,5 +108,5 @@ def _by_group_and_cluster(rows: Rows, values: Tensor) -> Iterator[tuple[Tensor, 
         group = first + torch.repeat_interleave(some.to(row.device), output_size=len(row))
         keys, pair = (group * len(order) + cluster[row]).unique_consecutive(return_inverse=True)
         sums = values.new_zeros(len(values), len(keys))
-        yield keys // len(order), sums.index_add_(1, pair, values.index_select(1, row))
+        yield keys // len(order), add_cell_sums(sums, pair, values.index_select(1, row))
         first += len(some)

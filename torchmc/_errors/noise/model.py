@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchmc._errors.noise.clusters import HALF_TRUSTED, design_effects, leaning_on
 from torchmc._errors.noise.weights import both_weights, label_tilt, variance_by_own_weights
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import ProbRows, Rows
 from torchmc._ops.policy import in_blocks, read_numbers
 
 
@@ -64,9 +64,9 @@ def traits_of(rows: Rows) -> Traits:
     return Traits(bool(weighted), bool(soft), rows.cluster is not None)
 
 
-def independent_noise(rows: Rows, tilt: Tensor | None = None) -> Noise:
+def independent_noise(rows: ProbRows, tilt: Tensor | None = None) -> Noise:
     """Of independent 0/1 labels, whose log weight is higher by ``tilt`` if they are 1."""
-    probs = rows.score
+    probs = rows.probs
     variance = in_blocks(lambda p: torch.addcmul(p, p, p, value=-1), probs)
     if rows.weight is None:
         lean, total = in_blocks(lambda p: 1 - 2 * p, probs), rows.group_weights()
@@ -82,7 +82,7 @@ def independent_noise(rows: Rows, tilt: Tensor | None = None) -> Noise:
     return Noise(variance, lean, total, of_groups, jump, torch.zeros_like(total))
 
 
-def measured_noise(rows: Rows, traits: Traits) -> Noise:
+def measured_noise(rows: ProbRows, traits: Traits) -> Noise:
     """For rows with these ``traits``, whose last group is everyone, and no rates for labels."""
     noise = independent_noise(rows, label_tilt(rows) if traits.weighted else None)
     if traits.weighted:
@@ -92,7 +92,7 @@ def measured_noise(rows: Rows, traits: Traits) -> Noise:
 
     def terms(block: slice) -> Tensor:
         part = rows.take(block)
-        both = torch.stack([(part.target - part.score).square(), part.target * (1 - part.target)])
+        both = torch.stack([(part.target - part.probs).square(), part.target * (1 - part.target)])
         return part.weighted(both * part.weight_of_each())
 
     (squares, softness), if_independent = rows.groups.totals(terms), noise.of_rows
@@ -105,7 +105,7 @@ def measured_noise(rows: Rows, traits: Traits) -> Noise:
     return noise
 
 
-def _with_own_weights(noise: Noise, rows: Rows) -> Noise:
+def _with_own_weights(noise: Noise, rows: ProbRows) -> Noise:
     """Rows may have been sampled at other rates in one group than in another."""
     own, seen = variance_by_own_weights(rows)
     variance = leaning_on(noise.variance, own, seen / (seen + HALF_TRUSTED))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchmc._errors.scale import logit_cell
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import ProbRows
 from torchmc._ops.cells import add_cell_sums, empty_sums
 from torchmc._ops.policy import row_blocks
 
@@ -18,14 +18,14 @@ _STRATA = 80  # of half a logit
 _UNSEEN, _PLAIN = 2.0, 4.0  # standard errors: the ratio counts not at all, and in full
 
 
-def label_tilt(rows: Rows) -> Tensor:
+def label_tilt(rows: ProbRows) -> Tensor:
     """``log(w1 / w0)``: the regression of log weight on label, among rows of like score."""
-    sums = empty_sums(rows.score, 6, _STRATA)
-    for block in row_blocks(rows.score.shape[0], 16, sums.device):
+    sums = empty_sums(rows.probs, 6, _STRATA)
+    for block in row_blocks(rows.probs.shape[0], 16, sums.device):
         part = rows.take(block)
         y, log = part.target, part.weight_of_each().log()
         terms = torch.stack([torch.ones_like(y), y, log, y * y, y * log, log * log])
-        add_cell_sums(sums, logit_cell(part.score, _STRATA), terms.mul_(part.count_or_ones()))
+        add_cell_sums(sums, logit_cell(part.probs, _STRATA), terms.mul_(part.count_or_ones()))
     size, y, log = sums[:3]
     of_means = (torch.stack([y * y, y * log, log * log]) / size).nan_to_num_()
     spread, joint, scatter = (sums[3:] - of_means).sum(1)
@@ -36,13 +36,13 @@ def label_tilt(rows: Rows) -> Tensor:
     return tilt * ((surprise - _UNSEEN) / (_PLAIN - _UNSEEN)).clamp(0, 1)
 
 
-def both_weights(rows: Rows, tilt: Tensor) -> tuple[Tensor, Tensor]:
+def both_weights(rows: ProbRows, tilt: Tensor) -> tuple[Tensor, Tensor]:
     """``(N,)`` w0 and w1 of each of a row's observations."""
     if_negative = rows.weight_of_each() * (-tilt * rows.target).exp()
     return if_negative, if_negative * tilt.exp()
 
 
-def variance_by_own_weights(rows: Rows) -> tuple[Tensor, Tensor]:
+def variance_by_own_weights(rows: ProbRows) -> tuple[Tensor, Tensor]:
     """``(G,)`` variances with no ratio assumed, and how many observations each rests on.
 
     Positives add ``w1 p (1 - p)**2`` for each unit of weight, and negatives ``w0 (1 - p) p**2``.
@@ -51,9 +51,9 @@ def variance_by_own_weights(rows: Rows) -> tuple[Tensor, Tensor]:
 
     def terms(block: slice) -> Tensor:
         part = rows.take(block)
-        squares = torch.stack([part.score, 1 - part.score]).square_()
+        squares = torch.stack([part.probs, 1 - part.probs]).square_()
         seen = torch.stack([1 - part.target, part.target]).mul_(squares)
-        due = torch.stack([1 - part.score, part.score]).mul_(squares)
+        due = torch.stack([1 - part.probs, part.probs]).mul_(squares)
         each = seen * part.weight_of_each()
         return part.weighted(torch.cat([due, seen, each, each * seen]))
 

@@ -13,8 +13,8 @@ from torchmc._inputs.arguments import (
     result_dtype,
     shaped_groups,
 )
+from torchmc._inputs.checking import Given, mass_of
 from torchmc._inputs.faults import check_values
-from torchmc._inputs.rows import Given, mass_of
 from torchmc._integrations.lightning.reading import Batch
 from torchmc._ops.policy import working_device
 from torchmc.functional import top_label

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import add_cell_sums, empty_sums, gram_sums
 from torchmc._ops.policy import HOST, allocate, moved, row_blocks
 from torchmc._solvers.newton import minimise
@@ -70,19 +70,19 @@ def corrected_logits(logits: Tensor, member: Tensor, corrections: Corrections) -
     return logits + own[:, 0] + (own[:, 1:] * along(logits, knots)).sum(1)
 
 
-def fit_corrections(rows: Rows, noise: Tensor) -> tuple[Corrections, Tensor]:
+def fit_corrections(rows: LogitRows, noise: Tensor) -> tuple[Corrections, Tensor]:
     """Corrections to globally calibrated logits, and their ``(N,)`` sums with those logits.
 
     The weights and the ``(G + 1,)`` noise are those of :func:`as_evidence`.
     """
     weight = rows.weight_or_ones()
-    mass, edges, sizes = moved(HOST, *histogram(rows.score, weight), rows.group_weights())
+    mass, edges, sizes = moved(HOST, *histogram(rows.logits, weight), rows.group_weights())
     mesh = place_knots(mass, edges, knot_count(mass.sum(), 6, 0.15, most=14))
     at_knots, scale = (part[None] for part in smooth_basis(mesh))
     joint, apart = _stages(sizes / mass.sum(), rows.groups.disjoint_runs())
 
     basis, tiers = on_intervals(at_knots), on_a_grid(_BELIEF, scale)
-    sent = iter(moved(rows.score.device, *basis, *tiers, mesh.knots, *joint, *apart))
+    sent = iter(moved(rows.logits.device, *basis, *tiers, mesh.knots, *joint, *apart))
     basis, tiers = Basis(*islice(sent, len(basis))), Tiers(*islice(sent, len(tiers)))
     fit = _Fit(rows, noise, next(sent), basis, tiers)
     for number, groups in enumerate(islice(sent, len(joint))):
@@ -111,15 +111,15 @@ class _Fit:
     """The curves so far. Each set of groups is fitted to what the earlier ones leave."""
 
     def __init__(
-        self, rows: Rows, noise: Tensor, knots: Tensor, basis: Basis, tiers: Tiers
+        self, rows: LogitRows, noise: Tensor, knots: Tensor, basis: Basis, tiers: Tiers
     ) -> None:
         self.rows, self.noise = rows, noise
         self.knots, self.basis, self.tiers = knots, basis, tiers
-        self.logits, self.intervals = rows.score, knots.shape[0] - 1
-        self.interval = allocate(knots, *rows.score.shape, dtype=torch.int64)
-        self.reach = allocate(knots, *rows.score.shape)
-        for block in row_blocks(rows.score.shape[0], 4, knots.device):
-            self.interval[block], self.reach[block] = locate(rows.score[block], knots)
+        self.logits, self.intervals = rows.logits, knots.shape[0] - 1
+        self.interval = allocate(knots, *rows.logits.shape, dtype=torch.int64)
+        self.reach = allocate(knots, *rows.logits.shape)
+        for block in row_blocks(rows.logits.shape[0], 4, knots.device):
+            self.interval[block], self.reach[block] = locate(rows.logits[block], knots)
         self.terms = [self.interval.new_full((1, 2), rows.groups.num_groups)]
         self.coefficients = [torch.zeros_like(knots)[None]]
 

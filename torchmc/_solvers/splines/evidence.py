@@ -5,45 +5,47 @@ has that as its variance too. So weights are scaled until the two agree over all
 difference is left within a group is that group's noise.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from torchmc._errors.noise.model import Traits, measured_noise
 from torchmc._errors.noise.weights import label_tilt
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
 
 _MOST_CUTS = 40
 
 
-def as_evidence(rows: Rows, traits: Traits) -> tuple[Rows, Tensor]:
+def as_evidence(rows: LogitRows, traits: Traits) -> tuple[LogitRows, Tensor]:
     """Rows of logits whose weights count observations; and ``(G + 1,)`` noise, everyone last."""
     if not any(traits):
         ones = rows.target.new_ones(rows.groups.num_groups + 1)
-        return rows._replace(weight=rows.count), ones
+        return replace(rows, weight=rows.count), ones
     weight = _tamed(rows) if traits.weighted else rows.count_or_ones()
     # The noise depends on the probabilities, which a cautious first fit gives well enough.
     squares = (weight.square() / rows.count_or_ones()).sum()
-    rows = rows._replace(weight=weight * (weight.sum() / squares))
+    rows = replace(rows, weight=weight * (weight.sum() / squares))
     (knots,), (values,) = fit_global_curves(rows)
-    probs = global_logits(rows.score, knots, values).sigmoid_().clamp_(1e-12, 1 - 1e-12)
-    first = rows._replace(score=probs).with_everyone()
+    probs = global_logits(rows.logits, knots, values).sigmoid_().clamp_(1e-12, 1 - 1e-12)
+    first = rows.with_probs(probs).with_everyone()
     curvature = first.groups.totals(first.weighted(probs * (1 - probs)).__getitem__)
     noise = (measured_noise(first, traits).variance / curvature).nan_to_num(1).clamp(min=0.01)
-    return rows._replace(weight=rows.weight_or_ones() / noise[-1]), noise / noise[-1]
+    return replace(rows, weight=rows.weight_or_ones() / noise[-1]), noise / noise[-1]
 
 
-def _tamed(rows: Rows) -> Tensor:
+def _tamed(rows: LogitRows) -> Tensor:
     """Weights of which none is over root N times their mean, apart from what its label explains.
 
     That is the bound of truncated importance sampling (Ionides, 2008). A heavier row would bend
     the curve to its own label, however little the fit as a whole were trusted.
     """
     count = rows.count_or_ones()
-    rows = rows._replace(weight=rows.weight_or_ones() / rows.weight_of_each().max())
+    rows = replace(rows, weight=rows.weight_or_ones() / rows.weight_of_each().max())
     of_label = (
-        label_tilt(rows._replace(score=in_blocks(torch.sigmoid, rows.score))) * rows.target
+        label_tilt(rows.with_probs(in_blocks(torch.sigmoid, rows.logits))) * rows.target
     ).exp()
     own = rows.weight_of_each() / of_label
     for _ in range(_MOST_CUTS):

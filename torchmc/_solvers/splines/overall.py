@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc._inputs.rows import Rows
+from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import add_cell_sums, empty_sums
 from torchmc._ops.policy import HOST, in_blocks, moved, row_blocks
 from torchmc._solvers.isotonic import interpolate
@@ -39,7 +39,9 @@ def global_logits(logits: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     return in_blocks(lambda some: interpolate(squash(some), knots, values), logits)
 
 
-def fit_global_curves(rows: Rows, fold: Tensor | None = None, folds: int = 1) -> tuple[Tensor, ...]:
+def fit_global_curves(
+    rows: LogitRows, fold: Tensor | None = None, folds: int = 1
+) -> tuple[Tensor, ...]:
     """``(folds, K)`` knots and strictly rising values of the calibrated logit on the squashed one.
 
     A weight of 1 is one observation's worth. Given each row's ``fold``, each fold's curve is fitted
@@ -49,17 +51,17 @@ def fit_global_curves(rows: Rows, fold: Tensor | None = None, folds: int = 1) ->
     if folds > 1:
         # Where one fold has every row, its own rows give it knots, and no evidence.
         pools = (1 - (1 - 1e-12) * torch.eye(folds, dtype=pools.dtype, device=HOST)) @ pools
-    return moved(rows.score.device, *_fit_to_pools(pools))
+    return moved(rows.logits.device, *_fit_to_pools(pools))
 
 
-def _pool_by_score(rows: Rows, fold: Tensor | None, folds: int) -> Tensor:
+def _pool_by_score(rows: LogitRows, fold: Tensor | None, folds: int) -> Tensor:
     """``(3, folds, cells)`` sums over rows this close in score: all that a curve needs."""
-    low, high = squash(torch.stack(rows.score.aminmax()))
+    low, high = squash(torch.stack(rows.logits.aminmax()))
     cells = _POOLS // folds
-    sums = empty_sums(rows.score, 3, folds * cells)
-    for block in row_blocks(rows.score.shape[0], 16, sums.device):
+    sums = empty_sums(rows.logits, 3, folds * cells)
+    for block in row_blocks(rows.logits.shape[0], 16, sums.device):
         part = rows.take(block)
-        position = squash(part.score)
+        position = squash(part.logits)
         cell = equal_cells(position, low, high, cells)
         if fold is not None:
             cell.add_(fold[block], alpha=cells)
