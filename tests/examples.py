@@ -45,7 +45,7 @@ def miscalibrated(rows=2000, num_groups=4, seed=0):
 
 
 def rows_for(head, rows=1000, num_groups=4, seed=0):
-    if not head.multiclass:
+    if head.task.name == "binary":
         return miscalibrated(rows, num_groups, seed)
     generator = torch.Generator().manual_seed(seed)
     logits = torch.randn(rows, 5, generator=generator) * 3

@@ -39,7 +39,7 @@ def fitted(head, rows=400):
     """The head, fitted on simulated rows, and inputs at, between and beyond the fitted scores."""
     generator = torch.Generator().manual_seed(0)
     groups = torch.rand(rows, 3, generator=generator) < 0.4
-    if head.multiclass:
+    if head.task.name == "top_label":
         logits = 2 * torch.randn(rows, 4, generator=generator)
         target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
         beyond = torch.tensor([[0, -math.inf, -math.inf, -math.inf], [1, 1, -math.inf, 0]])
@@ -97,7 +97,7 @@ def test_a_transposed_product_is_noticed(tmp_path):
 
 
 def test_no_head_is_left_out():
-    public = (getattr(torchmc.heads, name) for name in torchmc.heads.__all__)
+    public = (getattr(torchmc, name) for name in torchmc.__all__)
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, torchmc.Head)}
     assert kinds - {torchmc.Head} == {type(head) for head in HEADS}
 

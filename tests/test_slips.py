@@ -20,7 +20,7 @@ each_device = pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("head", HEADS, ids=repr)
 def test_probabilities_are_not_taken_for_logits(head):
     logits, target, groups = rows_for(head)
-    if head.multiclass:
+    if head.task.name == "top_label":
         forms = [logits.softmax(1)]
     else:
         probs = logits.sigmoid()

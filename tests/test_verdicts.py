@@ -198,14 +198,14 @@ def test_an_audit_of_counts_equals_that_of_the_expanded_rows(extra):
 
 @each_device
 @pytest.mark.parametrize("extra", [(), ("weight", "cluster")])
-@pytest.mark.parametrize("head", [h for h in HEADS if not h.multiclass], ids=repr)
+@pytest.mark.parametrize("head", [h for h in HEADS if h.task.name == "binary"], ids=repr)
 def test_a_fit_on_counts_equals_that_on_the_expanded_rows(head, extra):
     (logits, counted), _ = pair = counted_and_expanded(extra)
     heads = (type(head)(**head.settings).fit(x, **rows) for x, rows in pair)
     torch.testing.assert_close(*(each(logits, counted["groups"]) for each in heads))
 
 
-@pytest.mark.parametrize("head", [h for h in HEADS if h.multiclass], ids=repr)
+@pytest.mark.parametrize("head", [h for h in HEADS if h.task.name == "top_label"], ids=repr)
 def test_many_classes_take_counts_too(head):
     logits, target, groups = rows_for(head)
     count = torch.arange(1000) % 4

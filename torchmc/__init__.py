@@ -1,80 +1,43 @@
 """Calibration and multicalibration as batched tensor operations."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from torchmc._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torchmc import functional
-    from torchmc._audit.auditing import audit
-    from torchmc._audit.results import Audit
-    from torchmc._integrations.lightning import CalibrationCallback
-    from torchmc._workflow.sweeping import Sweep, paper_grid, sweep
-    from torchmc.groups import Groups
-    from torchmc.heads import (
-        HJZ,
-        HKRR,
-        BetaCalibration,
-        Calibrated,
-        GroupSplines,
-        Head,
-        HistogramBinning,
-        IsotonicRegression,
-        MulticlassTemperatureScaling,
-        PlattScaling,
-        TemperatureScaling,
-        TopLabel,
-        load,
-    )
-    from torchmc.metrics import GroupECE, GroupSmoothECE
-
-__all__ = [
-    "HJZ",
-    "HKRR",
-    "Audit",
-    "BetaCalibration",
-    "Calibrated",
-    "CalibrationCallback",
-    "GroupECE",
-    "GroupSmoothECE",
-    "GroupSplines",
-    "Groups",
-    "Head",
-    "HistogramBinning",
-    "IsotonicRegression",
-    "MulticlassTemperatureScaling",
-    "PlattScaling",
-    "Sweep",
-    "TemperatureScaling",
-    "TopLabel",
-    "audit",
-    "functional",
-    "load",
-    "paper_grid",
-    "sweep",
-]
+    from torchmc import functional as functional
+    from torchmc._audit.auditing import Audit as Audit, audit as audit
+    from torchmc._integrations.lightning import CalibrationCallback as CalibrationCallback
+    from torchmc._workflow.sweeping import Sweep as Sweep, paper_grid as paper_grid, sweep as sweep
+    from torchmc.groups import Groups as Groups
+    from torchmc.heads import *  # noqa: F403
+    from torchmc.metrics import GroupECE as GroupECE, GroupSmoothECE as GroupSmoothECE
 
 # Names load on first use, so `--help` needs no torch and serving needs no Lightning.
+# Any other is looked for among the heads.
 _HOMES = {
-    "_audit.auditing": ("audit",),
-    "_audit.results": ("Audit",),
-    "_integrations.lightning": ("CalibrationCallback",),
-    "groups": ("Groups",),
-    "metrics": ("GroupECE", "GroupSmoothECE"),
-    "_workflow.sweeping": ("Sweep", "paper_grid", "sweep"),
+    **dict.fromkeys(("Audit", "audit"), "_audit.auditing"),
+    **dict.fromkeys(("GroupECE", "GroupSmoothECE"), "metrics"),
+    **dict.fromkeys(("Sweep", "paper_grid", "sweep"), "_workflow.sweeping"),
+    "CalibrationCallback": "_integrations.lightning",
+    "Groups": "groups",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("export", "functional", "plots", "tables"):
+    if name in ("export", "extras", "files", "functional", "plots", "tables"):
         return import_module(f"torchmc.{name}")
-    if name not in __all__:
+    if name == "__all__":
+        return __dir__()
+    if name not in _HOMES and (name.startswith("_") or name not in __dir__()):
         raise AttributeError(f"module 'torchmc' has no attribute {name!r}")
-    home = next((home for home, names in _HOMES.items() if name in names), "heads")
-    globals()[name] = getattr(import_module(f"torchmc.{home}"), name)
+    globals()[name] = getattr(import_module(f"torchmc.{_HOMES.get(name, 'heads')}"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    heads = vars(import_module("torchmc.heads")).items()
+    named = (name for name, value in heads if name[0] != "_" and not isinstance(value, ModuleType))
+    return sorted([*_HOMES, *named, "functional"])

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from torchmc import __version__
+from torchmc._version import __version__
 from torchmc.extras import require
 from torchmc.files import replacing
 from torchmc.heads import Calibrated, Head
@@ -75,14 +75,14 @@ def to_onnx(
     served = _Positional(copy.deepcopy(module).cpu(), keywords).eval()
     shapes: _Shapes = {name: {0: "N"} for name in inputs}
     program = None
-    if module is head and head.multiclass and (varying or example is None):
+    if module is head and head.task.example_shape and (varying or example is None):
         shapes[next(iter(inputs))][1] = "K"
     elif module is not head and varying:
         program = _with_free_sizes(served, inputs, varying)
     program = program or _export(served, inputs, shapes)
     program.model.metadata_props.update(_metadata(head))
     graph: Any = program.model.graph
-    for node in graph:  # these hold stack traces, with the paths of this machine
+    for node in graph:  # these hold stack traces, with the exporting machine's paths
         node.metadata_props.clear()
     content = program.model_proto.SerializeToString()
     try:
@@ -200,7 +200,7 @@ def _inputs(
     if example is None:
         if isinstance(module, Calibrated):
             raise ValueError("a model is exported from an example; pass example=one_batch")
-        example = torch.zeros(_ROWS, 3) if module.multiclass else torch.zeros(_ROWS)
+        example = torch.zeros(_ROWS, *module.task.example_shape)
     if isinstance(example, Tensor):
         example = {"logits" if isinstance(module, Head) else "input": example}
     elif not isinstance(example, dict):

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.smooth import MESH, smooth_error
-from torchmc._errors.tally import DIGITS, Cells, add_to_tally, mean_residuals, worst
+from torchmc._errors.tally import DIGITS, REDUCTIONS, Cells, add_to_tally, mean_residuals
 from torchmc._inputs.arguments import MAX_GROUPS, ArrayLike, check_count
 from torchmc._inputs.checking import Given, check_scored, given_rows
 from torchmc._inputs.faults import FAULTS, raise_counted
@@ -30,7 +30,7 @@ class _GroupError(Metric):
 
     def __init__(self, num_groups: int, reduction: Reduction, cells: Cells, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if reduction not in ("max", "mean", "none"):
+        if reduction not in REDUCTIONS:
             raise ValueError(f"reduction must be 'max', 'mean' or 'none', not {reduction!r}")
         self.num_groups = check_count("num_groups", num_groups, MAX_GROUPS + 1)
         self.reduction, self._cells = reduction, cells
@@ -95,9 +95,7 @@ class _GroupError(Metric):
         raise_counted(self.faults.tolist())
         residuals = mean_residuals(self.sums.to(working_device(self.sums.device)))
         errors = self._errors(residuals).float().to(self.sums.device)
-        if self.reduction == "none":
-            return errors
-        return worst(errors) if self.reduction == "max" else errors.nanmean()
+        return REDUCTIONS[self.reduction](errors)
 
     def _wrap_compute(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         squeezing = super()._wrap_compute(compute)

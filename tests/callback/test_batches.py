@@ -1,6 +1,7 @@
 """The forms that a batch can take, and the errors for those that can't be read."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -18,8 +19,9 @@ from tests.callback.toys import (
     trainer_for,
 )
 from torchmc import CalibrationCallback, PlattScaling
-from torchmc._integrations.lightning import collecting
-from torchmc._integrations.lightning.reading import Batch
+from torchmc._inputs.tasks import BINARY
+from torchmc._workflow import collecting
+from torchmc._workflow.outputs import Batch
 
 X, Y, GROUPS = COLUMNS = rows(257)  # the last batch has one row
 WEIGHT = torch.arange(257.0) % 3
@@ -132,20 +134,17 @@ def test_soft_labels_are_tested_too():
 @pytest.mark.parametrize(("limit", "value"), [("CHUNK_VALUES", 80), ("CHUNK_BATCHES", 2)])
 def test_validation_memory_is_bounded_and_chunks_change_nothing(monkeypatch, limit, value):
     monkeypatch.setattr(collecting, limit, value)
-    collector = collecting.MetricCollector(None, 3, torch.device("cpu"), top=False)
+    collector, added = collecting.MetricCollector(None, 3, torch.device("cpu"), BINARY), []
     for x, y, groups in loader(COLUMNS, 10):
-        collector.add(Batch(2 * x, y, groups))
-        assert len(collector._waiting) <= 2
-        assert not collector._chunks
+        collector.add(batch := Batch(2 * x, y, groups))
+        added.append(weakref.ref(batch.logits))
+        assert sum(logits() is not None for logits in added) <= 2
+    assert collector.gather() == []
     result = validate(Model(), loader(COLUMNS, 10))
     assert result == pytest.approx(raw_scalars("val", COLUMNS), abs=1e-5)
 
 
 def test_a_batch_costs_three_copies_and_no_wait_for_the_device():
-    callback, model = CalibrationCallback(group_names=NAMES), Model()
-    outputs = {"logits": X, "target": Y, "groups": GROUPS}
-    trainer = trainer_for(callback)
-    callback._start(trainer, loader(COLUMNS), collecting.MetricCollector, top=False)
     calls = []
 
     class Recorder(TorchDispatchMode):
@@ -153,8 +152,13 @@ def test_a_batch_costs_three_copies_and_no_wait_for_the_device():
             calls.append(function.__name__)
             return function(*args, **kwargs or {})
 
-    with Recorder():
-        callback.on_validation_batch_end(trainer, model, outputs, None, 0)
+    class Recorded(CalibrationCallback):
+        def on_validation_batch_end(self, *arguments):
+            with Recorder():
+                super().on_validation_batch_end(*arguments)
+
+    model = returning(lambda x, y, groups: {"logits": x, "target": y, "groups": groups})
+    trainer_for(Recorded(group_names=NAMES)).validate(model, loader(COLUMNS, 600), verbose=False)
     assert [name for name in calls if "detach" not in name] == ["clone.default"] * 3
 
 

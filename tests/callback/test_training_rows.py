@@ -16,7 +16,7 @@ from torch.utils.data import (
 
 from tests.callback.toys import NAMES, Model, loader, rows, trainer_for
 from torchmc import CalibrationCallback, PlattScaling
-from torchmc._integrations.lightning.training_rows import TrainingRows
+from torchmc._workflow.leaks.training_rows import TrainingRows
 
 WHOLE = TensorDataset(*rows())
 FIRST, SECOND = range(300), range(300, 600)

@@ -9,8 +9,8 @@ import torch
 from sklearn.metrics import log_loss
 
 import torchmc
-from torchmc.command.arguments import METHODS
-from torchmc.command.holdout import split_rows
+from torchmc._workflow.holdout import random_holdout
+from torchmc.command.fit import methods
 from torchmc.tables import read_table
 
 FIT = "fit scores.csv --score score --label label -o head"
@@ -44,7 +44,7 @@ def test_from_a_spreadsheet_to_onnx_runtime(scores, run):
 def test_hard_mistakes_cost_what_they_do_in_a_sweep(scores, run):
     scores.assign(score=scores.score.round()).to_csv("scores.csv", index=False)
     report = json.loads(run(f"{FIT} --json"))
-    held = scores.iloc[split_rows(len(scores), 0.25, 0)[1]]
+    held = scores.iloc[random_holdout(len(scores), 0.25, 0)[1]]
     rows = torch.tensor(held.score.round().to_numpy()).logit(), held.label.to_numpy(), None
     swept = torchmc.sweep([torchmc.TemperatureScaling(1.0)], rows, rows).scores["log_loss"].item()
     assert report["before"]["log_loss"] == pytest.approx(swept)
@@ -54,7 +54,7 @@ def test_hard_mistakes_cost_what_they_do_in_a_sweep(scores, run):
 def test_held_out_rows_judge_the_saved_head_and_do_not_shape_it(scores, run):
     report = json.loads(run(f"{FIT} --groups job age --json"))
     run("apply head scores.csv -o out.csv")
-    fitted_on, held_out = split_rows(2000, 0.25, 0)
+    fitted_on, held_out = random_holdout(2000, 0.25, 0)
     assert sorted([*fitted_on, *held_out]) == list(range(2000))
     held = read_table("out.csv").iloc[held_out]
     assert report["before"]["log_loss"] == pytest.approx(log_loss(held.label, held.score))
@@ -67,7 +67,7 @@ def test_held_out_rows_judge_the_saved_head_and_do_not_shape_it(scores, run):
     assert Path("head").read_bytes() == saved
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [kind.__name__ for kind in methods()])
 def test_every_method_on_three_classes(scores, run, method):
     logits = 3 * torch.randn(300, 3, generator=torch.Generator().manual_seed(0)).double()
     label = (logits + 3 * torch.tensor(np.random.default_rng(0).gumbel(size=(300, 3)))).argmax(1)
@@ -79,7 +79,7 @@ def test_every_method_on_three_classes(scores, run, method):
     run(f"fit t.parquet {columns} --holdout 0 -o h --method {method}{options}")
     assert "confidence in the top label" in run("apply h t.parquet -o out.parquet")
     head = getattr(torchmc, method)(**settings)
-    head = (head if head.multiclass else torchmc.TopLabel(head)).fit(logits, label)
+    head = (head if head.task.name == "top_label" else torchmc.TopLabel(head)).fit(logits, label)
     np.testing.assert_allclose(read_table("out.parquet").calibrated, head.confidence(logits))
 
 

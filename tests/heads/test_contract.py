@@ -49,7 +49,7 @@ def test_fitting_lowers_the_error(head):
     logits, target, groups = rows_for(head, 6000)
     before = logits.sigmoid()
     head.fit(logits, target, groups)
-    if head.multiclass:
+    if head.task.name == "top_label":
         before, target = logits.softmax(1).amax(1), logits.argmax(1) == target
     after = head.confidence(logits, groups)
     assert mc.functional.smooth_ece(after, target) < mc.functional.smooth_ece(before, target)
@@ -231,7 +231,7 @@ def test_every_device_equals_the_cpu_and_repeats_its_bits(head, device):
 def test_the_size_of_a_block_changes_nothing(head, soft, monkeypatch):
     logits, target, groups = rows_for(head, 3000)
     weight = 1 + torch.arange(3000) % 3 if soft else None
-    target = 0.1 + 0.8 * target if soft and not head.multiclass else target
+    target = 0.1 + 0.8 * target if soft and head.task.name == "binary" else target
     expected = outputs(head.fit(logits, target, groups, weight=weight))
     for name in ("_CPU", "_ACCELERATOR"):
         monkeypatch.setattr(policy, name, getattr(policy, name)._replace(block=2**12))

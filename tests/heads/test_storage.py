@@ -10,7 +10,7 @@ import torch
 
 import torchmc as mc
 from tests.examples import HEADS, miscalibrated, rows_for
-from torchmc.heads import pack
+from torchmc.heads.storage import pack
 
 # Written by each format version. Never regenerate them: every release must open these very bytes.
 RELEASED = Path(__file__).parent / "format_1"
@@ -32,7 +32,9 @@ def saved(tmp_path):
 def test_stored_files_give_their_outputs_also_once_saved_again(path, tmp_path):
     mc.load(path).save(tmp_path / "again")
     expected, head = json.loads((path.parent / "expected.json").read_text()), mc.load(path)
-    logits = torch.tensor(expected["class logits" if head.multiclass else "logits"]).double()
+    logits = torch.tensor(
+        expected["class logits" if head.task.name == "top_label" else "logits"]
+    ).double()
     probs = head(logits, head.groups(expected["columns"]))
     torch.testing.assert_close(probs.float(), torch.tensor(expected["outputs"][path.name]))
     assert head.metadata == {"note": "simulated"}

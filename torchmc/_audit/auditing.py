@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchmc._audit.culprits import after_global_correction
 from torchmc._audit.null import MAX_SIMULATIONS, in_canonical_order
-from torchmc._audit.results import Audit, Culprit, Findings, Verdict
+from torchmc._audit.presenting import Audit
+from torchmc._audit.results import Culprit, Findings, Verdict
 from torchmc._audit.significance import NODES, Settings, Test, error_on_own_scale
 from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.noise.model import measured_noise, traits_of
@@ -22,6 +23,7 @@ from torchmc._inputs.checking import Given, counted_rows, scored_rows
 from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.slips import BEYOND_DOUBT, rise_with_score
 from torchmc._inputs.splitting import as_outcomes
+from torchmc._inputs.tasks import BINARY, TOP_LABEL
 from torchmc._ops.policy import read_numbers
 
 _FLOOR_SIMULATIONS = 200
@@ -134,7 +136,7 @@ def audit(
         tolerance=settings.tolerance,
         soft_labels=traits.soft,
         weighted=traits.weighted and count is None,
-        top_label=top_label or predicted is not None,
+        task=TOP_LABEL if top_label or predicted is not None else BINARY,
         rare=scale.is_rare,
         backwards=backwards,
         rows_needed=rows_needed,

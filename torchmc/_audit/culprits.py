@@ -14,8 +14,8 @@ from torchmc._errors.tally import residuals_by_cell
 from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.splitting import in_folds
 from torchmc._ops.policy import allocate, in_blocks, true_entries
-from torchmc._solvers.splines.evidence import as_evidence
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
+from torchmc._solvers.splines.reweighting import reweighted
 
 _FOLDS = 5
 _MOST_NAMED = 3
@@ -26,7 +26,7 @@ def cross_fitted(rows: ProbRows, traits: Traits) -> tuple[ProbRows, Tensor]:
     """The rows, and their probabilities after a global recalibration that never saw their fold."""
     rows, fold = in_folds(rows, _FOLDS)
     logits = in_blocks(torch.logit, rows.probs)
-    evidence, _ = as_evidence(replace(rows, groups=rows.groups.none()).with_logits(logits), traits)
+    evidence, _ = reweighted(replace(rows, groups=rows.groups.none()).with_logits(logits), traits)
     knots, values = fit_global_curves(evidence, fold, _FOLDS)
     probs = allocate(logits, len(logits))
     for number in range(_FOLDS):

@@ -1,21 +1,19 @@
 """Audits as tables of plain text."""
 
 import textwrap
-from typing import TYPE_CHECKING
 
-from torchmc._audit.findings import Finding, cells, columns_of, decimals_of, findings, worst_groups
-
-if TYPE_CHECKING:
-    from torchmc._audit.results import Audit
+from torchmc._audit.lines import Line, cells, columns_of, decimals_of, lines_of, worst_groups
+from torchmc._audit.results import Judged
+from torchmc._audit.summary import summary
 
 _MOST_COMPARED = 20
 
 
-def _wrapped(audit: "Audit") -> str:
-    return textwrap.fill(audit.summary, 100, break_on_hyphens=False)
+def _wrapped(audit: Judged) -> str:
+    return textwrap.fill(summary(audit), 100, break_on_hyphens=False)
 
 
-def _name(group: Finding) -> str:
+def _name(group: Line) -> str:
     return group.name if group.name.isprintable() else repr(group.name)
 
 
@@ -28,21 +26,21 @@ def _aligned(table: list[list[str]]) -> list[str]:
     ]
 
 
-def report(audit: "Audit") -> str:
+def report(audit: Judged) -> str:
     """A table of the groups, then the summary."""
     columns, decimals = columns_of(audit), decimals_of(audit)
     table, culprits = [["group", *columns.values(), ""]], {c.name for c in audit.culprits}
-    for row in findings(audit):
+    for row in lines_of(audit):
         remark = "off" if row.flagged else "off if recalibrated" * (row.name in culprits)
         table.append([_name(row), *cells(row, columns, decimals), remark])
     return "\n".join([*_aligned(table), "", _wrapped(audit)])
 
 
-def comparison(before: "Audit", after: "Audit") -> str:
+def comparison(before: Judged, after: Judged) -> str:
     """The worst groups and everyone, in two audits of the same rows; then both verdicts."""
     headings = ["mean before", "after", "observed", "smECE before", "after", "noise floor"]
     table, shown = [["group", "rows", *headings, ""]], worst_groups([before, after], _MOST_COMPARED)
-    pairs, decimals = list(zip(findings(before), findings(after), strict=True)), decimals_of(after)
+    pairs, decimals = list(zip(lines_of(before), lines_of(after), strict=True)), decimals_of(after)
     remarks = {(1, 0): "was off", (1, 1): "still off", (0, 1): "now off"}
     for old, new in (pairs[index] for index in [*shown, -1]):
         rows, mean, observed, smece = cells(

@@ -4,33 +4,30 @@ import math
 import os
 import re
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 import jinja2
 import numpy as np
 
-from torchmc._audit.findings import (
-    axis_labels,
+from torchmc._audit.lines import (
     cells,
     columns_of,
     decimals_of,
-    findings,
-    marked_scores,
+    lines_of,
     rounded,
     sparse_density,
     worst_groups,
 )
+from torchmc._audit.results import Judged
+from torchmc._audit.summary import summary
+from torchmc._errors.scale import marked_scores
 from torchmc.files import replacing
-
-if TYPE_CHECKING:
-    from torchmc._audit.results import Audit
 
 MAX_DIAGRAMS = 256
 _SIDE = 200  # of a diagram, in the SVG's integer units
 _POINTS = 51
 
 
-def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
+def write_html(audit: Judged, path: str | os.PathLike[str]) -> None:
     """Write the verdict, each group's error against its noise band, and reliability diagrams.
 
     The page has no script and loads nothing. The table lists every group, worst first; the 256
@@ -44,7 +41,7 @@ def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
     ...     "&lt;b&gt;" in page.read_text("utf-8")
     True
     """
-    found, order = findings(audit), _order(audit)
+    found, order = lines_of(audit), _order(audit)
     drawn = [index for index in order if not math.isnan(found[index].smece)]
     template = jinja2.Template(
         files(__package__).joinpath("report.html").read_text("utf-8"),
@@ -57,6 +54,7 @@ def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
     columns, decimals = columns_of(audit), decimals_of(audit)
     page = template.render(
         audit=audit,
+        summary=summary(audit),
         headers=_headers(audit),
         rows=[(index, found[index], cells(found[index], columns, decimals)) for index in order],
         scale=1.05 * widest,
@@ -65,44 +63,44 @@ def write_html(audit: "Audit", path: str | os.PathLike[str]) -> None:
         ticks=_ticks(audit),
         diagrams=_diagrams(audit, drawn[: MAX_DIAGRAMS + 1]),
         undrawn=max(0, len(drawn) - MAX_DIAGRAMS - 1),
-        axes=axis_labels(audit),
+        axes=audit.task.axes,
         isnan=math.isnan,
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
-def to_markdown(audit: "Audit") -> str:
+def to_markdown(audit: Judged) -> str:
     """The verdict and the table, as TensorBoard's text tab shows them. Names stay text."""
-    found, columns, decimals = findings(audit), columns_of(audit), decimals_of(audit)
+    found, columns, decimals = lines_of(audit), columns_of(audit), decimals_of(audit)
     table = [("Group", *_headers(audit), "Flagged"), (":--", *["--:"] * len(columns), ":--")]
     for index in _order(audit):
-        finding = found[index]
-        name = _plain(finding.name) if index >= 0 else f"**{finding.name}**"
-        figures = map(_plain, cells(finding, columns, decimals))
-        table.append((name, *figures, "**yes**" if finding.flagged else "no"))
+        line = found[index]
+        name = _plain(line.name) if index >= 0 else f"**{line.name}**"
+        figures = map(_plain, cells(line, columns, decimals))
+        table.append((name, *figures, "**yes**" if line.flagged else "no"))
     lines = "\n".join(f"| {' | '.join(row)} |" for row in table)
-    return f"### Verdict: {audit.verdict}\n\n{_plain(audit.summary)}\n\n{lines}\n"
+    return f"### Verdict: {audit.verdict}\n\n{_plain(summary(audit))}\n\n{lines}\n"
 
 
 def _plain(text: str) -> str:
     return re.sub(r"[&<>|\\`*_~\[\]\x00-\x1f]", lambda m: f"&#{max(32, ord(m[0]))};", text)
 
 
-def _order(audit: "Audit") -> list[int]:
+def _order(audit: Judged) -> list[int]:
     """Everyone (-1), then the groups from worst to best, then the empty ones."""
     worst = worst_groups([audit])
     return [-1, *worst, *sorted(set(range(len(audit.names) + len(audit.class_names))) - set(worst))]
 
 
-def _headers(audit: "Audit") -> list[str]:
+def _headers(audit: Judged) -> list[str]:
     return [
         heading if heading in ("smECE", "p-value") else heading[0].upper() + heading[1:]
         for heading in columns_of(audit).values()
     ]
 
 
-def _ticks(audit: "Audit") -> list[tuple[int, str]]:
+def _ticks(audit: Judged) -> list[tuple[int, str]]:
     """Where along a diagram's side its labels go."""
     mesh = audit.reliability.mesh.cpu().numpy()
     marked = marked_scores(mesh[0], mesh[-1], most=4) if mesh[0] > 0 else {0: "0", 1: "1"}
@@ -114,7 +112,7 @@ def _along(mesh: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.interp(scores, mesh, np.linspace(0, 1, len(mesh)))
 
 
-def _diagrams(audit: "Audit", groups: list[int]) -> dict[int, dict[str, str]]:
+def _diagrams(audit: Judged, groups: list[int]) -> dict[int, dict[str, str]]:
     """SVG paths of each group's curve, noise band and distribution of scores."""
     curves = audit.reliability
     scores, density = curves.mesh.cpu().numpy(), curves.density[groups].cpu().numpy()

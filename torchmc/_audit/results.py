@@ -1,18 +1,14 @@
-"""What an audit returns."""
+"""What an audit finds, as data. All that shows it rests on this."""
 
-import os
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from torchmc._audit import printing, wording
-from torchmc._audit.findings import EVERYONE
 from torchmc._errors.reliability import Reliability
+from torchmc._inputs.tasks import Task
 
-if TYPE_CHECKING:
-    import pandas as pd
-
+EVERYONE = "Everyone"
 Verdict = Literal["leave", "recalibrate", "multicalibrate", "undecided"]
 
 
@@ -73,8 +69,8 @@ class Findings:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Audit(Findings):
-    """The result of :func:`torchmc.audit`: each group's :class:`Findings`, and a verdict.
+class Judged(Findings):
+    """Each group's :class:`Findings`, and a verdict.
 
     Attributes:
         overall: The findings for the whole population.
@@ -99,16 +95,11 @@ class Audit(Findings):
     tolerance: float
     soft_labels: bool
     weighted: bool
-    top_label: bool
+    task: Task
     rare: bool
     backwards: bool
     rows_needed: int | None
     gain: Gain | None
-
-    @property
-    def summary(self) -> str:
-        """The verdict, and what to do about it, in plain words."""
-        return wording.summary(self)
 
     def records(self) -> list[dict[str, Any]]:
         """The findings as plain values: for each group, each predicted class, and last everyone."""
@@ -124,37 +115,3 @@ class Audit(Findings):
             {"group": name, **{key: values[index] for key, values in columns.items()}}
             for index, name in enumerate([*self.names, *self.class_names, EVERYONE])
         ]
-
-    def to_frame(self) -> "pd.DataFrame":
-        """The :meth:`records` as a table."""
-        import pandas as pd
-
-        return pd.DataFrame(self.records())
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but the curves, ready for JSON: NaN becomes None."""
-        *groups, overall = (
-            {key: None if value != value else value for key, value in record.items()}
-            for record in self.records()
-        )
-        keys = ("verdict", "summary", "alpha", "tolerance", "soft_labels", "top_label")
-        return {
-            **{key: getattr(self, key) for key in (*keys, "backwards", "rows_needed")},
-            "culprits": [culprit._asdict() for culprit in self.culprits],
-            "overall": overall,
-            "groups": groups[: len(self.names)],
-            "classes": groups[len(self.names) :],
-        }
-
-    def beside(self, after: "Audit") -> str:
-        """A table of this audit and a later one of the same rows, and both verdicts."""
-        return printing.comparison(self, after)
-
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page: the verdict, errors against noise, and diagrams."""
-        from torchmc._audit.report import write_html
-
-        write_html(self, path)
-
-    def __repr__(self) -> str:
-        return printing.report(self)

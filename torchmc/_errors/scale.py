@@ -73,3 +73,20 @@ class Scale:
         """The scores at equal steps along a diagram."""
         steps = torch.arange(nodes, dtype=torch.float64, device=self._rank.device) / (nodes - 1)
         return (self._low + steps * (self._high - self._low)).sigmoid() if self.is_rare else steps
+
+
+def marked_scores(low: float, high: float, most: int) -> dict[float, str]:
+    """Round scores to mark on an axis of log odds, with their labels.
+
+    >>> list(marked_scores(0.0005, 0.2, most=5).values())
+    ['0.1%', '1%', '10%']
+    """
+    marked: list[float] = []
+    for leading in ((1,), (1, 3), (1, 2, 5)):
+        if len(marked) < 3:
+            small = [digit * 10.0**-power for digit in leading for power in range(1, 13)]
+            marked = sorted(x for x in {0.5, *small, *(1 - x for x in small)} if low <= x <= high)
+    return {
+        x: f"{100 * x:.10f}".rstrip("0").rstrip(".") + "%"
+        for x in marked[:: (len(marked) - 1) // most + 1]
+    }

@@ -4,6 +4,8 @@ A tally is ``(digits, G, cells + 1)`` int64: each group's residuals by cell, the
 integers, it is the same under any batching, row order or number of ranks.
 """
 
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -131,3 +133,15 @@ def worst(errors: Tensor) -> Tensor:
     """The largest error along the last axis, skipping empty groups; NaN if all are empty."""
     largest = errors.nan_to_num(-1).amax(-1)
     return largest.masked_fill(largest < 0, torch.nan)
+
+
+REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "max": worst,
+    "mean": partial(torch.nanmean, dim=-1),
+    "none": lambda errors: errors,
+}
+
+
+def over_groups(errors: Tensor, reduction: str) -> Tensor:
+    """Reduce errors whose last is everyone's. Without groups, everyone is the one group."""
+    return REDUCTIONS[reduction](errors[..., : max(errors.shape[-1] - 1, 1)])

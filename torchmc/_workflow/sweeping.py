@@ -12,10 +12,9 @@ from torch import Tensor
 from torchmc._errors.binned import binned_error, bins
 from torchmc._errors.loss import mean_log_loss
 from torchmc._errors.smooth import MESH, NODES, smooth_error
-from torchmc._errors.tally import residuals_by_cell, worst
-from torchmc._inputs.arguments import ArrayLike, as_binary_logits, as_tensor
+from torchmc._errors.tally import over_groups, residuals_by_cell
+from torchmc._inputs.arguments import ArrayLike, as_tensor
 from torchmc._inputs.checking import Columns, checked_logits, float64_rows, with_count
-from torchmc._inputs.classes import top_label
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
@@ -26,8 +25,8 @@ from torchmc.heads import (
     IsotonicRegression,
     PlattScaling,
     TemperatureScaling,
-    fit_together,
 )
+from torchmc.heads.base import fit_together
 from torchmc.heads.batches import predict_together
 
 if TYPE_CHECKING:
@@ -72,11 +71,9 @@ def _unpack(split: Split) -> tuple[Tensor, Columns]:
 def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     logits, (target, groups, weight, count, _) = _unpack(split)
     logits = logits.to(working_device(logits.device))
-    if multiclass := heads[0].multiclass:
-        target = top_label(logits, target)[1]
-    else:
-        logits = as_binary_logits(logits.double())
-    given = checked_logits(logits, target, groups, weight)
+    task = heads[0].task
+    target = task.outcome(logits, target)
+    given = checked_logits(task.logits(logits), target, groups, weight)
     rows = with_count(float64_rows(LogitRows, given), count).with_everyone()
     probs = predict_together(heads, logits, given.groups.bool())
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
@@ -84,8 +81,7 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
 
     def summary(probs: Tensor) -> tuple[Tensor, ...]:
         scored = rows.with_probs(probs)
-        # The predicted class of many never changes, whatever its confidence.
-        says_yes = torch.gt(probs, -1 if multiclass else 0.5, out=torch.empty_like(probs))
+        says_yes = torch.gt(probs, task.says_yes_above, out=torch.empty_like(probs))
         return (
             binned_error(residuals_by_cell(scored, bins())),
             smooth_error(residuals_by_cell(scored, MESH).float(), tolerance=1e-3).double(),
@@ -96,12 +92,11 @@ def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
     size = probs.shape[1] + NODES * rows.groups.num_groups
     batches = probs.split(at_a_time(size, probs.device))
     ece, smece, accuracy, log_loss = map(torch.cat, zip(*map(summary, batches), strict=True))
-    among = slice(max(ece.shape[1] - 1, 1))  # without groups, the worst group is everyone
     return {
         "ece": ece[:, -1],
-        "max_ece": worst(ece[:, among]),
+        "max_ece": over_groups(ece, "max"),
         "smece": smece[:, -1],
-        "max_smece": worst(smece[:, among]),
+        "max_smece": over_groups(smece, "max"),
         "accuracy": accuracy,
         "log_loss": log_loss,
     }
@@ -157,7 +152,7 @@ def sweep(heads: Sequence[Head], calibration: Split, validation: Split) -> Sweep
     TemperatureScaling(temperature=3.6)
     """
     fitted = [copy.deepcopy(head) for head in heads]
-    if len({head.multiclass for head in fitted}) != 1:
+    if len({head.task for head in fitted}) != 1:
         raise ValueError("heads must hold at least one head, all binary or all multiclass")
     logits, columns = _unpack(calibration)
     fit_together(fitted, logits, **columns._asdict())

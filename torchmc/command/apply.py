@@ -30,16 +30,16 @@ def run(options: Namespace) -> int:
     if loose(options.column) in map(loose, table.header):
         problem = "the file has this column already; name the new one with --column"
         raise TableError(table.path, problem, column=options.column)
-    scores, members = read_scores(table, names, are_logits), assign(groups, table)
+    (logits, _), members = read_scores(table, names, are_logits), assign(groups, table)
     if are_logits:
-        check_logits(scores.values)
-    if groups and members is not None:
+        check_logits(logits)
+    if groups:
         mention_unseen(groups, members, table)
-    probs = head.confidence(scores.logits(), members)
+    probs = head.confidence(logits, members)
     with writing(options.output), replacing(options.output) as draft:
         table.write_with(draft, options.column, probs.double().numpy())
-    meaning = ", the confidence in the top label" if head.multiclass else ""
-    print(f"Wrote {options.output}: {len(probs):,} rows with {options.column!r}{meaning}.")
+    wrote = f"Wrote {options.output}: {len(probs):,} rows with {options.column!r}."
+    print(f"{wrote} {head.task.note}".rstrip())
     return 0
 
 
@@ -52,6 +52,6 @@ def _score_columns(head: Head, options: Namespace) -> tuple[list[str], bool]:
     if options.score and were_logits and not (options.logits or options.probabilities):
         raise ValueError(f"{options.head} was fitted on logits; add --logits or --probabilities")
     names = options.score or stored
-    if stored and len(names) != len(stored) and (head.multiclass or len(names) > 2):
+    if stored and len(names) != len(stored) and max(len(names), len(stored)) > 2:
         raise ValueError(f"{options.head} was fitted on the score columns {stored}; give as many")
     return names, options.logits or (were_logits and not options.probabilities)

@@ -4,19 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchmc import __version__
-
-METHODS = (
-    "GroupSplines",
-    "HKRR",
-    "HJZ",
-    "PlattScaling",
-    "TemperatureScaling",
-    "BetaCalibration",
-    "IsotonicRegression",
-    "HistogramBinning",
-    "MulticlassTemperatureScaling",
-)
+from torchmc._version import __version__
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,10 +57,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _output(add, "HEAD", "the head file to write, such as head.safetensors")
     add(
         "--method",
-        choices=METHODS,
-        default=METHODS[0],
+        default="GroupSplines",
         metavar="NAME",
-        help=f"one of {', '.join(METHODS)} (default: %(default)s)",
+        help="a head's class, such as PlattScaling or HKRR (default: %(default)s)",
     )
     add("--set", **_MANY, metavar="KEY=VALUE", help="the method's settings, such as alpha=0.05")
     add("--json", action="store_true", help="print JSON instead of text")

@@ -5,9 +5,11 @@ from argparse import Namespace
 
 import pyarrow as pa
 
-from torchmc._audit.auditing import audit, check_settings
+from torchmc._audit.auditing import check_settings
+from torchmc._inputs.tasks import task_of
+from torchmc._workflow.fitting import audits
 from torchmc.command.grouping import assign, declare, fit_groups
-from torchmc.command.labelled import read_labelled
+from torchmc.command.labelled import audit_settings, read_labelled
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.tables.results import result_format, write_results
 
@@ -22,11 +24,10 @@ def run(options: Namespace) -> int:
     table, rows = read_labelled(options.file, options, groups)
     if groups:
         fit_groups(groups, table, None, rows.count)
-    members = assign(groups, table)
+    rows = rows._replace(groups=assign(groups, table))
     del table  # its memory is better spent on the audit
     pa.default_memory_pool().release_unused()
-    probs, outcomes = rows.scores.confidence(), rows.scores.outcomes(rows.target)
-    result = audit(probs, outcomes, members, **rows.audit_keywords(options, groups))
+    result = audits(rows, task_of(rows.logits), None, **audit_settings(options, groups))["raw"]
     if options.html:
         with writing(options.html):
             result.to_html(options.html)

@@ -1,23 +1,26 @@
 """``torchmc fit``."""
 
 import json
+import warnings
 from argparse import Namespace
 from contextlib import suppress
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
 
 from torchmc import heads
 from torchmc._audit.auditing import check_settings
-from torchmc._audit.findings import rounded
-from torchmc._audit.printing import comparison
-from torchmc._audit.results import Audit
-from torchmc._workflow.judging import audit_head
+from torchmc._audit.lines import rounded
+from torchmc._audit.presenting import Audit
+from torchmc._inputs.tasks import task_of
+from torchmc._workflow import fitting
+from torchmc._workflow.holdout import Part, part_of, split
+from torchmc._workflow.outputs import Outputs
 from torchmc.command.grouping import assign, declare, fit_groups
-from torchmc.command.holdout import read_times, split, without_shared_clusters
-from torchmc.command.labelled import Labelled, read_labelled
+from torchmc.command.labelled import audit_settings, read_labelled, read_times
 from torchmc.command.outputs import refuse_overwriting, writing
 
 
@@ -26,35 +29,45 @@ def run(options: Namespace) -> int:
     refuse_overwriting([options.output], [options.file, options.conditions, options.holdout_file])
     _check_holdout(options)
     check_settings(options.alpha, options.tolerance, options.simulations)
-    head = _build_head(options.method, options.set, classes=len(options.score))
-    groups = declare(options)
-    table, fitted_on = read_labelled(options.file, options, groups, options.holdout_by)
-    held_table, held_out = table, None
+    head, groups = _build_head(options.method, options.set), declare(options)
+    table, rows = read_labelled(options.file, options, groups, options.holdout_by)
+    task = task_of(rows.logits)
+    if (head := fitting.adapted(head, task)).task is not task:
+        raise ValueError(f"{options.method} needs a score column for each of three or more classes")
+    fitted_on, held_table, held_out = Part(rows, np.arange(len(rows.target))), table, None
     if options.holdout_file:
-        held_table, held_out = read_labelled(options.holdout_file, options, groups)
-        held_out = without_shared_clusters(held_out, fitted_on)
+        held_table, others = read_labelled(options.holdout_file, options, groups)
+        held_out = _without_shared_clusters(others, rows)
     elif options.holdout:
         when = read_times(table, options.holdout_by) if options.holdout_by else None
-        fitted_on, held_out = split(fitted_on, options.holdout, options.seed, when)
+        fitted_on, held_out = split(rows, options.holdout, options.seed, when)
     if groups:
-        fit_groups(groups, table, fitted_on.position, fitted_on.count)
+        fit_groups(groups, table, fitted_on.positions, fitted_on.rows.count)
     members = assign(groups, table)
-    head.fit(
-        fitted_on.scores.logits(), fitted_on.target, _of(fitted_on, members), **fitted_on.keywords()
-    )
+    head = fitting.fit([head], fitted_on.among(members)).head
     head.metadata.update(score_columns=json.dumps(options.score), logits=json.dumps(options.logits))
 
-    audits = None
+    audits, sizes = {}, [fitted_on.rows.observations(), 0]
     if held_out is not None:
-        members = _of(held_out, members if held_table is table else assign(groups, held_table))
-        scores, keywords = held_out.scores, held_out.audit_keywords(options, groups)
-        probs = scores.confidence(), head.confidence(scores.logits(), members)
-        audits = audit_head(head, *probs, scores.outcomes(held_out.target), members, **keywords)
+        rows = held_out.among(members if held_table is table else assign(groups, held_table))
+        audits = fitting.audits(rows, task, head, **audit_settings(options, groups))
+        sizes[1] = rows.observations()
     with writing(options.output):
         head.save(options.output, groups=groups)
-    sizes = fitted_on.observations, 0 if held_out is None else held_out.observations
-    (_print_json if options.json else _print_text)(head, options.output, sizes, audits)
+    (_print_json if options.json else _print_text)(head, options.output, sizes, *audits.values())
     return 0
+
+
+def _without_shared_clusters(held_out: Outputs, fitted_on: Outputs) -> Part:
+    is_shared = np.zeros(len(held_out.target), bool)
+    if held_out.cluster is not None and fitted_on.cluster is not None:
+        is_shared = torch.isin(held_out.cluster, fitted_on.cluster).numpy()
+    if is_shared.all():
+        raise ValueError("every cluster in --holdout-file is also in the file that is fitted on")
+    if is_shared.any():
+        problem = f"left out {is_shared.sum():,} rows of --holdout-file, whose clusters are in both"
+        warnings.warn(problem, stacklevel=2)
+    return part_of(held_out, ~is_shared)
 
 
 def _check_holdout(options: Namespace) -> None:
@@ -67,9 +80,7 @@ def _check_holdout(options: Namespace) -> None:
         raise ValueError("--holdout-file must be another file than the one that is fitted on")
 
 
-def _print_json(
-    head: heads.Head, file: Path, sizes: tuple[int, int], audits: tuple[Audit, Audit] | None
-) -> None:
+def _print_json(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) -> None:
     report: dict[str, Any] = {"head": repr(head), "file": str(file)}
     report |= {"fitted_rows": sizes[0], "held_out_rows": sizes[1]}
     if audits and (gain := audits[1].gain):
@@ -78,34 +89,35 @@ def _print_json(
     print(json.dumps(report, indent=2, allow_nan=False))
 
 
-def _print_text(
-    head: heads.Head, file: Path, sizes: tuple[int, int], audits: tuple[Audit, Audit] | None
-) -> None:
+def _print_text(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) -> None:
     print(f"Fitted {head!r} on {sizes[0]:,} rows and saved it as {file}.")
     if audits and (gain := audits[1].gain):
         before, after = (rounded(loss, 4, digits=4) for loss in gain[:2])
-        print(f"\nOn {sizes[1]:,} held-out rows:\n\n{comparison(*audits)}")
+        print(f"\nOn {sizes[1]:,} held-out rows:\n\n{audits[0].beside(audits[1])}")
         print(f"\nLog loss: {before} before, {after} after.")
         if gain.log_loss_after > gain.log_loss_before:
             print("On these rows the head did not lower the log loss.")
 
 
-def _build_head(method: str, assignments: list[str], classes: int) -> heads.Head:
-    kind, settings = getattr(heads, method), {}
+def _build_head(method: str, assignments: list[str]) -> heads.Head:
+    kinds = {kind.__name__: kind for kind in methods()}
+    if method not in kinds:
+        raise ValueError(f"--method is one of {', '.join(kinds)}, not {method!r}")
+    kind, settings = kinds[method], {}
     for assignment in assignments:
         key, _, value = assignment.partition("=")
         settings[key] = value
         with suppress(ValueError):  # what is not a number or a truth value is a word
             settings[key] = json.loads(value.lower())
     try:
-        head = kind(**settings)
+        return kind(**settings)
     except TypeError as error:
         takes = ", ".join(signature(kind).parameters) or "no settings"
         raise ValueError(f"{method} takes {takes} in --set KEY=VALUE ({error})") from None
-    if head.multiclass and classes <= 2:
-        raise ValueError(f"{method} needs a score column for each of three or more classes")
-    return heads.TopLabel(head) if classes > 2 and not head.multiclass else head
 
 
-def _of(rows: Labelled, members: Tensor | None) -> Tensor | None:
-    return None if members is None else members[rows.position]
+def methods() -> list[type[heads.Head]]:
+    """Every head that does not wrap another."""
+    kinds = (kind for kind in vars(heads).values() if isinstance(kind, type))
+    fitted = (kind for kind in kinds if issubclass(kind, heads.Head) and kind is not heads.Head)
+    return [kind for kind in fitted if "head" not in signature(kind).parameters]

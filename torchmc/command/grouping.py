@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from torch import Tensor
 
 from torchmc.groups import CellError, Groups
@@ -74,10 +75,10 @@ def fit_groups(
         )
 
 
-def assign(groups: Groups | None, table: Table) -> Tensor | None:
+def assign(groups: Groups | None, table: Table) -> Tensor:
     """Every row's membership ``(N, G)`` in fitted groups."""
     if groups is None:
-        return None
+        return torch.zeros(len(table.rows), 0, dtype=torch.bool)
     textual = _columns_tested_as_text(groups)
     columns = {name: _column(table, name, numeric=name not in textual) for name in groups.columns}
     with _located(table), warnings.catch_warnings(action="ignore", category=Unassigned):

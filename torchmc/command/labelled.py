@@ -2,63 +2,36 @@
 
 import warnings
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from torchmc._inputs.clusters import cluster_keys
-from torchmc._inputs.slips import check_logits
+from torchmc._workflow.outputs import Outputs
 from torchmc.command.labels import missing_labels, read_target
-from torchmc.command.scores import Scores, read_scores
+from torchmc.command.scores import read_scores
 from torchmc.groups import Groups
 from torchmc.tables import Table, TableError, open_table
 from torchmc.tables.header import loose
-from torchmc.tables.numbers import as_text, numbers
+from torchmc.tables.numbers import as_text, holds_numbers, numbers
 
 
-@dataclass
-class Labelled:
-    """Columns of one length. ``position`` is each row's place in its table."""
-
-    scores: Scores
-    target: Tensor
-    position: np.ndarray
-    weight: Tensor | None
-    count: Tensor | None
-    cluster: Tensor | None
-
-    @property
-    def observations(self) -> int:
-        return len(self.target) if self.count is None else int(self.count.sum())
-
-    def take(self, index: np.ndarray) -> "Labelled":
-        columns = {name: x if x is None else x[index] for name, x in self.keywords().items()}
-        scores = replace(self.scores, values=self.scores.values[index])
-        return Labelled(scores, self.target[index], self.position[index], **columns)
-
-    def keywords(self) -> dict[str, Any]:
-        """What an audit and a fit both take."""
-        return {"weight": self.weight, "count": self.count, "cluster": self.cluster}
-
-    def audit_keywords(self, options: Namespace, groups: Groups | None) -> dict[str, Any]:
-        return {
-            **self.keywords(),
-            **{name: vars(options)[name] for name in ("alpha", "tolerance", "seed", "simulations")},
-            "group_names": groups.names if groups else None,
-            "predicted": self.scores.values.argmax(1) if self.scores.multiclass else None,
-        }
+def audit_settings(options: Namespace, groups: Groups | None) -> dict[str, Any]:
+    settings = {name: vars(options)[name] for name in ("alpha", "tolerance", "seed", "simulations")}
+    return {**settings, "group_names": groups.names if groups else None}
 
 
 def read_labelled(
     path: Path, options: Namespace, groups: Groups | None, *others: str | None
-) -> tuple[Table, Labelled]:
-    """The file, with the columns of ``groups`` and any ``others``; and what the options name."""
+) -> tuple[Table, Outputs]:
+    """The file, with the columns of ``groups`` and any ``others``; and its rows, ungrouped."""
     grouped = groups.columns if groups else []
     if loose(options.label) in map(loose, options.score + grouped):
         raise ValueError(f"{options.label!r} is the label, so it cannot be a score or a group too")
@@ -66,17 +39,16 @@ def read_labelled(
     wanted = [*options.score, options.label, *named, *grouped]
     table = open_table(path, wanted, sheet=options.sheet, decimal=options.decimal)
     table = _with_labels(table, options)
-    rows = Labelled(
-        read_scores(table, options.score, options.logits),
+    logits, confidence = read_scores(table, options.score, options.logits)
+    return table, Outputs(
+        logits,
         read_target(table, options),
-        np.arange(len(table.rows)),
+        logits.new_zeros((len(logits), 0), dtype=torch.bool),
         _read_amounts(table, options.weight, "weight"),
         _read_amounts(table, options.count, "count"),
         _read_cluster(table, options.cluster),
+        confidence,
     )
-    if options.logits:
-        check_logits(rows.scores.values, rows.target, rows.weight)
-    return table, rows
 
 
 def _with_labels(table: Table, options: Namespace) -> Table:
@@ -117,3 +89,16 @@ def _read_cluster(table: Table, name: str | None) -> Tensor | None:
     table.require(name, is_known, "an id; give a row that shares nothing one of its own")
     encoded = text.combine_chunks().dictionary_encode()
     return cluster_keys(encoded.dictionary.to_pylist())[encoded.indices.to_numpy().astype(np.int64)]
+
+
+def read_times(table: Table, name: str) -> np.ndarray:
+    """A column of dates or numbers, as values that sort."""
+    cells, text = table.cells[name], as_text(table.cells[name])
+    times = numbers(table, name)
+    if np.isnan(times).all() or (text is not None and not holds_numbers(text)):
+        values = (cells if text is None else text).to_pandas().astype("string")
+        times = pd.to_datetime(values, format="ISO8601", errors="coerce", utc=True).to_numpy(
+            "M8[us]"
+        )
+    table.require(name, ~np.isnan(times), "a number, or a date such as 2027-01-31")
+    return times

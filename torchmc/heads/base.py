@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +22,7 @@ from torchmc._inputs.arguments import (
 from torchmc._inputs.checking import Columns, rows_to_fit
 from torchmc._inputs.faults import check_values, unusable_rows
 from torchmc._inputs.rows import LogitRows
+from torchmc._inputs.tasks import BINARY, Task
 from torchmc._ops.policy import (
     can_look,
     has_float64,
@@ -30,9 +31,8 @@ from torchmc._ops.policy import (
     without_autocast,
     working_device,
 )
-
-if TYPE_CHECKING:
-    from torchmc.groups import Groups
+from torchmc.groups import Groups
+from torchmc.heads import storage
 
 Tables = dict[str, Tensor]
 _SMALL_BATCH = 2**16
@@ -47,12 +47,12 @@ class Head(nn.Module):
     """A calibration map, stored as a few tables.
 
     Attributes:
-        settings: The constructor's arguments.
+        settings: The constructor's arguments. Each is an attribute too.
         groups: The :class:`~torchmc.Groups` that builds this head's membership, if it has one.
         metadata: Notes, as strings, that are saved with the head. A refit clears both.
     """
 
-    multiclass: ClassVar[bool] = False
+    task: ClassVar[Task] = BINARY
     uses_groups: bool = False
     smooth: bool = False  # then rounding a score cannot move it across a step
     table_names: ClassVar[tuple[str, ...]] = ()
@@ -67,6 +67,9 @@ class Head(nn.Module):
         self.metadata: dict[str, str] = {}
         for name in ("columns", *self.table_names):
             self.register_buffer(name, torch.empty(0, dtype=torch.float64))
+        for name, value in settings.items():
+            if not hasattr(self, name):
+                setattr(self, name, value)
 
     @property
     def is_fitted(self) -> bool:
@@ -107,9 +110,12 @@ class Head(nn.Module):
         row with a NaN logit or with membership other than 0/1 gives NaN instead of an error.
         """
         self._check_ready(logits)
+        if not (has_float64(device := logits.device) or self.smooth):
+            return self._forward(logits.to(working_device(device)), groups).to(device)
+        return self._forward(logits, groups)
+
+    def _forward(self, logits: Tensor, groups: Tensor | None) -> Tensor:
         logits, device = self._read_logits(logits), logits.device
-        if not (has_float64(device) or self.smooth):
-            return self.forward(logits.to(working_device(device)), groups).to(device)
         if is_traced() and self.columns.device != device:  # the copy becomes part of the program
             return torch.func.functional_call(self, self._tables_on(device), (logits, groups))
         groups = groups if self.uses_groups else None
@@ -158,11 +164,9 @@ class Head(nn.Module):
         """The ``(N,)`` probabilities that metrics score: of label 1, or of the predicted class."""
         return self(logits, groups)
 
-    def save(self, path: str | os.PathLike[str], *, groups: "Groups | None" = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, groups: Groups | None = None) -> None:
         """Write one safetensors file for :func:`torchmc.load`, with ``groups`` if given."""
-        from torchmc.heads.storage import save
-
-        save(self, path, groups)
+        storage.save(Head, self, path, groups)
 
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self)).parameters
@@ -300,3 +304,8 @@ def fit_together(
             if head.is_fitted:  # these described the earlier fit
                 head.groups, head.metadata = None, {}
             head._store(fitted, rows)
+
+
+def load(path: str | os.PathLike[str]) -> Head:
+    """The head that ``head.save(path)`` wrote, on the CPU. Loading runs no code from the file."""
+    return storage.load(Head, path)

@@ -2,71 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from torchmc._errors.noise.model import traits_of
-from torchmc._errors.scale import Scale
 from torchmc._inputs.arguments import name_groups
-from torchmc._inputs.rows import LogitRows, ProbRows
+from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.splitting import as_outcomes
-from torchmc._ops.cells import nearest_node
 from torchmc._ops.policy import can_look, in_blocks
 from torchmc._solvers.splines.corrections import Corrections, corrected_logits, fit_corrections
-from torchmc._solvers.splines.evidence import as_evidence
+from torchmc._solvers.splines.moves import tally_moves
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
-from torchmc._solvers.splines.partitions import Partitions, find_partitions, with_unknown_as_average
+from torchmc._solvers.splines.reweighting import reweighted
+from torchmc._solvers.splines.unknown_levels import (
+    Partitions,
+    find_partitions,
+    with_unknown_as_average,
+)
+from torchmc.heads.adjustments import Adjustments
 from torchmc.heads.base import Head, Tables
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
-
-_EXPLAINED_SCORES = 11
-
-
-@dataclass(frozen=True)
-class Adjustments:
-    """How far each group's calibration rows were moved beyond the global curve.
-
-    Attributes:
-        names: The groups.
-        rows: ``(G,)`` calibration rows in each.
-        scores: ``(T,)`` globally calibrated scores: 0, 0.1, ..., 1 or, for a rare outcome, equal
-            steps of log odds.
-        shift: ``(G, T)`` mean change in probability of the group's rows nearest each score,
-            from all the groups that they are in; NaN where it has none.
-        counts: ``(G, T)`` how many rows that is.
-    """
-
-    names: list[str]
-    rows: Tensor
-    scores: Tensor
-    shift: Tensor
-    counts: Tensor
-
-    def to_frame(self) -> "pd.DataFrame":
-        """One row for each group and score that has rows: ``group, score, rows, shift``."""
-        import pandas as pd
-
-        group, score = self.counts.nonzero().T
-        return pd.DataFrame(
-            {
-                "group": [self.names[index] for index in group.tolist()],
-                "score": self.scores[score].numpy(),
-                "rows": self.counts[group, score].numpy(),
-                "shift": self.shift[group, score].numpy(),
-            }
-        )
-
-    def plot(self) -> "Figure":
-        """Each group's shift against the score."""
-        from torchmc.plots import plot_adjustments
-
-        return plot_adjustments(self)
 
 
 class GroupSplines(Head):
@@ -112,7 +67,7 @@ class GroupSplines(Head):
 
     def _solve(self, rows: LogitRows) -> Tables:
         rows = as_outcomes(rows)
-        evidence, noise = as_evidence(rows, traits_of(rows))
+        evidence, noise = reweighted(rows, traits_of(rows))
         (knots,), (values,) = fit_global_curves(evidence)
         logits = global_logits(rows.logits, knots, values)
         corrections, corrected = fit_corrections(evidence.with_logits(logits), noise)
@@ -121,7 +76,7 @@ class GroupSplines(Head):
             "global_values": values,
             **corrections._asdict(),
             **find_partitions(rows)._asdict(),
-            **_moves(rows.with_probs(in_blocks(torch.sigmoid, logits)), corrected),
+            **tally_moves(rows.with_probs(in_blocks(torch.sigmoid, logits)), corrected),
         }
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
@@ -134,27 +89,3 @@ class GroupSplines(Head):
 
     def _numbers_a_row(self, logits: Tensor) -> int:
         return 32 + self.num_groups // 2 + (0 if can_look(logits) else self.knot_mass.shape[0] ** 2)
-
-
-def _moves(rows: ProbRows, corrected: Tensor) -> Tables:
-    """What ``explain`` shows, from globally calibrated probabilities and the final logits."""
-    scale = Scale(rows)
-    scores = scale.mesh(_EXPLAINED_SCORES)
-
-    def spread(block: slice) -> tuple[Tensor, Tensor]:
-        part = rows.take(block)
-        node, probs = nearest_node(scale.drawn(part.probs), _EXPLAINED_SCORES), part.probs
-        moved = corrected[block]
-        if scale.is_rare:  # the rows at a node differ severalfold, so each move is taken to it
-            probs = scores.take(node)
-            moved = moved - part.probs.logit() + probs.logit()
-        change = part.weighted(moved.sigmoid() - probs)
-        return node, torch.stack([part.count_or_ones(), part.weight_or_ones(), change])
-
-    sums = corrected.new_zeros(3, rows.groups.num_groups, _EXPLAINED_SCORES)
-    counts, mass, change = rows.groups.add_sums(sums, spread)
-    return {
-        "moved_rows": counts.round().long(),
-        "moved_by": torch.where(counts > 0, change / mass, 0),
-        "moved_at": scores,
-    }

@@ -11,6 +11,7 @@ from torchmc._inputs.checking import Columns, checked_logits, counted_rows
 from torchmc._inputs.classes import as_class_logits, class_target
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.slips import BACKWARDS, check_logits, say
+from torchmc._inputs.tasks import TOP_LABEL
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.logistic import (
     binary_stand_in,
@@ -94,7 +95,7 @@ class MulticlassTemperatureScaling(TemperatureScaling):
     tensor([[0.5000, 0.2500, 0.2500]])
     """
 
-    multiclass = True
+    task = TOP_LABEL
 
     def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
         self._check_ready(logits)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchmc._inputs.arguments import result_dtype
 from torchmc._inputs.checking import Columns, rows_to_fit
-from torchmc._inputs.classes import as_class_logits, is_right, top_logit
+from torchmc._inputs.classes import as_class_logits, top_logit
 from torchmc._inputs.rows import LogitRows
-from torchmc._ops.policy import has_float64, working_device
+from torchmc._inputs.tasks import BINARY, TOP_LABEL
+from torchmc._ops.policy import has_float64
 from torchmc.heads.base import Head, Tables
 
 
@@ -26,13 +27,13 @@ class TopLabel(Head):
     tensor([0.7500])
     """
 
-    multiclass = True
+    task = TOP_LABEL
+    head: Head
 
     def __init__(self, head: Head) -> None:
-        if not isinstance(head, Head) or head.multiclass:
+        if not isinstance(head, Head) or head.task is not BINARY:
             raise TypeError(f"TopLabel wraps a binary head, such as GroupSplines(), not {head!r}")
         super().__init__(head=head)
-        self.head = head
         self.uses_groups, self.smooth = head.uses_groups, head.smooth
 
     @property
@@ -43,14 +44,9 @@ class TopLabel(Head):
     def num_groups(self) -> int:
         return self.head.num_groups
 
-    def forward(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
-        self._check_ready(logits)
+    def _forward(self, logits: Tensor, groups: Tensor | None) -> Tensor:
         # In float64, so that runtimes agree on which side of a bin's edge a row falls.
-        dtype, device = self.head.columns.dtype, logits.device
-        if not has_float64(device):
-            if not self.smooth:
-                return self.forward(logits.to(working_device(device)), groups).to(device)
-            dtype = torch.float32
+        dtype = self.head.columns.dtype if has_float64(logits.device) else torch.float32
         return self.head(top_logit(as_class_logits(logits), dtype), groups).to(result_dtype(logits))
 
     def _read_logits(self, logits: Tensor) -> Tensor:
@@ -75,7 +71,7 @@ class TopLabel(Head):
 
     def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
         confidence = self._read_logits(logits)
-        right = is_right(logits, columns.target, torch.float64)
+        right = self.task.outcome(logits, columns.target)
         return rows_to_fit(logits, confidence, columns._replace(target=right))
 
     @classmethod

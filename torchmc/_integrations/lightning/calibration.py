@@ -1,33 +1,52 @@
-"""The callback: to watching it adds fitting the head, keeping it, and predicting with it."""
+"""The callback: Lightning's hooks, mapped onto the workflow."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.utilities import rank_zero_info
 
 from torchmc._audit.auditing import check_settings
-from torchmc._integrations.lightning import ranks
-from torchmc._integrations.lightning.collecting import Collector
-from torchmc._integrations.lightning.fitting import Fit, fit
-from torchmc._integrations.lightning.holdout import Holdout, is_datamodule
+from torchmc._audit.presenting import Audit
+from torchmc._inputs.arguments import MAX_GROUPS
+from torchmc._inputs.tasks import BINARY, task_of
+from torchmc._integrations.lightning import checkpoints, mlflow_keys, sharding
+from torchmc._integrations.lightning.base import Callback, flattened
+from torchmc._integrations.lightning.holdout import Holdout, Phase, is_datamodule
+from torchmc._integrations.lightning.overriding import Override
 from torchmc._integrations.lightning.predicting import calibrate_predictions
-from torchmc._integrations.lightning.reading import Extract
-from torchmc._integrations.lightning.reporting import stage_of
-from torchmc._integrations.lightning.shadow import Shadow
-from torchmc._integrations.lightning.sharding import whole_model
-from torchmc._integrations.lightning.table import join
-from torchmc._integrations.lightning.training_rows import TrainingRows, last_fit
-from torchmc._integrations.lightning.watching import Watcher
-from torchmc.heads import Head, pack, provenance, unpack
-from torchmc.heads.storage import metadata_of
-
-STATE_VERSION = 1
+from torchmc._integrations.lightning.reading import Extract, Reader
+from torchmc._integrations.lightning.reporting import Reporter, errors_of, stage_of
+from torchmc._ops.policy import working_device
+from torchmc._workflow import fitting, ranks
+from torchmc._workflow.collecting import Collector, Epoch, MetricCollector
+from torchmc._workflow.leaks.training_rows import TrainingRows, last_fit
+from torchmc._workflow.outputs import Outputs, join
+from torchmc._workflow.relay import Relay
+from torchmc.heads import Head, provenance
 
 
-class CalibrationCallback(Watcher):
+@dataclass
+class _Results:
+    """What one call of the Trainer leaves for later ones, which may run in another process."""
+
+    head: Head | None = None
+    trained_since: bool = False  # the head was fitted
+    selection: Any = None
+    audits: dict[str, Audit] = field(default_factory=dict)
+    trained: tuple[str, TrainingRows] | None = None  # a worker's weights, and what made them
+    # Only until `calibrate` returns:
+    validation: Outputs | None = None
+    scalars: dict[str, Any] = field(default_factory=dict)
+    loaded: dict[str, Any] | None = None  # the weights of `ckpt_path`, from a worker
+
+
+class CalibrationCallback(Callback):
     """Logs each group's calibration error, fits a head on held-out rows, and audits both at test.
 
     The model is read, never changed. If its step returns ``{"logits", "target", "groups"}`` (and
@@ -85,22 +104,43 @@ class CalibrationCallback(Watcher):
             "simulations": simulations,
             "seed": seed,
         }
+        self.group_names, self.name, self.predict = _checked(group_names), name, predict
+        self._audit_settings = {"group_names": self.group_names, **settings}
         self._heads = _candidates(head)
-        super().__init__(
-            group_names, extract, name, any(h.multiclass for h in self._heads), settings
-        )
-        self.predict = predict
-        self._calibrated_step: Shadow | None = None
-        self._trained_since = False
-        identity = repr((self._heads, self.group_names)).encode()
-        self._state_key = f"CalibrationCallback[{name or hashlib.sha256(identity).hexdigest()[:8]}]"
-        if len(self._heads) == 1 and self._heads[0].is_fitted:
-            self._results.set("head", self._heads[0])
+        self._task = self._heads[0].task if self._heads else BINARY
+        self._read = Reader(extract, len(self.group_names))
+        self._reporter = Reporter(self.group_names, name)
+        identity = hashlib.sha256(repr((self._heads, self.group_names)).encode()).hexdigest()
+        self._state_key = checkpoints.KEY.format(name or identity[:8])
+        is_ready = len(self._heads) == 1 and self._heads[0].is_fitted
+        self._relay = Relay(_Results(self._heads[0] if is_ready else None))
+        self._holdout: Holdout | None = None
+        self._epoch: Epoch | None = None
+        self._calibrated_step: Override | None = None
+        self._reported = self._noted_task = False
+
+    @property
+    def _results(self) -> _Results:
+        return self._relay.latest()
+
+    @property
+    def _phase(self) -> Phase:
+        return Phase.WATCHING if self._holdout is None else self._holdout.phase
+
+    @property
+    def head(self) -> Head | None:
+        """The fitted head, on the CPU. None until there is one."""
+        return self._results.head
+
+    @property
+    def audits(self) -> dict[str, Audit]:
+        """Of the last test's first loader: ``"raw"`` and, with a head, ``"calibrated"``."""
+        return self._results.audits
 
     @property
     def selection(self) -> Any:
         """After selecting from a list, a data frame of each head's validation scores."""
-        return self._results.get("selection")
+        return self._results.selection
 
     def calibrate(
         self,
@@ -129,129 +169,70 @@ class CalibrationCallback(Watcher):
                 "calibrate() needs a loader of held-out rows, or a data module with a "
                 f"calibration_dataloader() method; got {type(dataloader).__name__}."
             )
-        trained = self._training_rows(model)
-        passes = [(Holdout(selecting=False, trained=trained), dataloader)]
+        sources = {Phase.CALIBRATING: dataloader}
         if len(self._heads) > 1:
             if (validation is None or validation is dataloader) and not is_datamodule(dataloader):
                 raise ValueError(
                     "Selecting from a list of heads needs rows that they were not fitted on: "
                     "pass validation=your_validation_loader, never the test loader."
                 )
-            source = dataloader if validation is None else validation
-            passes.insert(0, (Holdout(selecting=True, trained=trained), source))
+            sources = {Phase.SELECTING: dataloader if validation is None else validation, **sources}
+        trained = self._training_rows(model)
         try:
-            for self._holdout, source in passes:
+            for phase, source in sources.items():
+                self._holdout = Holdout(phase, trained)
                 self._holdout.run(trainer, model, source, ckpt_path, self)
-                self._results.pick_up()  # forked workers know only what the launcher has in memory
+                self._relay.latest()  # forked workers know only what the launcher has in memory
         finally:
-            self._holdout = None
-            self._results.pop("validation")
-        if (loaded := self._results.pop("loaded")) is not None:
-            trainer.lightning_module.load_state_dict(loaded, strict=False)
-        head, scalars = self.head, self._results.pop("scalars")
-        assert head is not None
-        self._trained_since = False
-        trainer.callback_metrics.update(scalars)
-        return head
+            self._holdout = self._results.validation = None
+        results = self._results
+        if results.loaded is not None:  # the model must become the one that the head belongs to
+            trainer.lightning_module.load_state_dict(results.loaded, strict=False)
+        trainer.callback_metrics.update(results.scalars)
+        results.loaded, results.scalars = None, {}
+        assert results.head is not None
+        return results.head
 
     def _training_rows(self, model: LightningModule) -> TrainingRows:
         module = getattr(model, "_orig_mod", model)  # hooks see what `torch.compile` wraps
         # A fit in other processes left its weights in the model, and they tell which model it was.
-        weights, rows = self._results.get("trained") or (None, None)
-        if rows is not None and weights == provenance.fingerprint(module):
-            last_fit[module] = rows
-            self._results.pop("trained")
+        if (trained := self._results.trained) and trained[0] == provenance.fingerprint(module):
+            last_fit[module], self._results.trained = trained[1], None
         return last_fit.get(module, TrainingRows())
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._holdout is not None:
-            self._holdout.mute(trainer)
+    # Every stage
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._holdout is None:
-            super().on_validation_epoch_start(trainer, pl_module)
-            return
-        self._holdout.check_complete(trainer)
-        self._holdout.check_unseen(trainer)
-        self._start(trainer, trainer.val_dataloaders, Collector)
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **named: int
-    ) -> None:
-        if (holdout := self._holdout) is None or holdout.lookout is None:
-            return
-        holdout.lookout.add(batch)
-        if not (holdout.selecting or holdout.begun):
-            holdout.note_weights(trainer, pl_module)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._epoch, self._reported = None, False
+        sharding.restore_wrapper(trainer)
+        if self in (unnamed := [each for each in _of(trainer) if not each.name]):
+            place = unnamed.index(self)
+            self._reporter = Reporter(self.group_names, f"calibration{place + 1}" if place else "")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo(trainer)
-        if self._holdout is None:
-            super().teardown(trainer, pl_module, stage)
-        else:
+        # Lightning skips the epoch on a rank whose loader has length 0, where the others wait.
+        is_behind = not self._reported and trainer.world_size > 1
+        if self._holdout is not None:
             self._end_holdout(trainer, pl_module, self._holdout)
-            self._leave(trainer)
-        if stage == "fit" and self._results.in_worker and pl_module in last_fit:
-            self._keep(trainer, "trained", (provenance.fingerprint(pl_module), last_fit[pl_module]))
-        ranks.let_exchanges_end()
-
-    def _end_holdout(self, trainer: Trainer, pl_module: LightningModule, holdout: Holdout) -> None:
-        # Not at the epoch's end, which an idle rank skips and which runs in inference mode.
-        if self._epoch is None:
+        elif is_behind and stage == "validate":
             self.on_validation_epoch_start(trainer, pl_module)
-        collectors = self._finish()
-        holdout.check_rows_unseen()
-        if holdout.selecting:
-            if 0 not in collectors:
-                raise ValueError("The validation loader gave no rows to select a head on.")
-            if shards := collectors[0].gather():
-                self._keep(trainer, "validation", collectors[0].merge(shards))
-        elif not collectors:
-            raise ValueError("The calibration loader gave no rows.")
-        else:
-            gathered = [(collector, collector.gather()) for collector in collectors.values()]
-            self._adopt(trainer, ranks.on_rank_zero(partial(self._fit, pl_module, gathered)))
-
-    def _fit(self, model: LightningModule, gathered: list[tuple[Collector, Any]]) -> Fit:
-        assert self._holdout is not None
-        weights = self._holdout.last_weights or provenance.fingerprint(model)
-        if self._holdout.weights not in ("", weights):
-            raise RuntimeError(
-                "The rows were scored with other weights than the model has now, so the head would "
-                "not suit it. Take out the callback or hook that changes them during validation."
-            )
-        rows = join([each.merge(shards) for each, shards in gathered], len(self.group_names))
-        fitted = fit(self._heads, rows, self._results.get("validation"))
-        provenance.stamp(fitted.head, weights, self.group_names)
-        return fitted
-
-    def _adopt(self, trainer: Trainer, fitted: Fit) -> None:
-        scalars = {self._reporter.tag("calibration/rows"): float(fitted.rows)}
-        for kind, errors in fitted.errors.items():
-            scalars |= self._reporter.scalars(stage_of("calibration", kind), errors, 0)
-        self._reporter.log(trainer, scalars)
-        self._reporter.text(trainer, "calibration/head", f"`{fitted.head!r}`")
-        self._keep(trainer, "scalars", {key: trainer.callback_metrics[key] for key in scalars})
-        self._keep(trainer, "head", fitted.head)
-        self._keep(trainer, "selection", fitted.selection)
-        if self._results.in_worker and trainer.ckpt_path:
-            # The launcher's model must become the one that the head belongs to.
-            self._keep(trainer, "loaded", trainer.lightning_module.state_dict())
-
-    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.predict:
-            return
-        if self.head is None:
-            raise RuntimeError("predict=True needs a fitted head: call calibrate() first.")
-        if sum(isinstance(c, CalibrationCallback) and c.predict for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-            raise ValueError("Only one CalibrationCallback of a Trainer can have predict=True.")
-        provenance.check(self.head, whole_model(pl_module), self.group_names)
-        self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read)
+            self._report_validation(trainer, None)
+        elif is_behind and stage == "test":
+            self.on_test_epoch_start(trainer, pl_module)
+            self._report_test(trainer, None)
+        self._leave(trainer)
+        if stage == "fit" and self._relay.in_worker and pl_module in last_fit:
+            self._results.trained = provenance.fingerprint(pl_module), last_fit[pl_module]
+        if trainer.local_rank == 0:
+            self._relay.send()
+        ranks.let_exchanges_end()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        super().on_exception(trainer, pl_module, exception)
+        self._epoch = None
+        self._leave(trainer)
         self._undo(trainer)
 
     def _undo(self, trainer: Trainer) -> None:
@@ -261,12 +242,21 @@ class CalibrationCallback(Watcher):
             self._calibrated_step.remove()
             self._calibrated_step = None
 
+    def _leave(self, trainer: Trainer) -> None:
+        mlflow_keys.stop_renaming(trainer)
+        sharding.keep_wrapper(trainer)
+
+    # Training
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        self._trained_since = True
-        last_fit[pl_module] = TrainingRows.of(
-            trainer.train_dataloader, in_worker=self._results.in_worker
-        )
+        if len(set(ranks.share(sum(trainer.num_val_batches) == 0))) > 1:
+            raise RuntimeError(
+                "A rank's validation loader has length 0. During fit Lightning skips validation "
+                "there, and the other ranks would wait for ever. Give every rank a batch."
+            )
+        self._results.trained_since = True
+        loaders = flattened(trainer.train_dataloader)
+        last_fit[pl_module] = TrainingRows.of(loaders, in_worker=self._relay.in_worker)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -278,47 +268,196 @@ class CalibrationCallback(Watcher):
         if pl_module in last_fit:
             last_fit[pl_module].witnesses.complete = True  # the next epoch would repeat them
 
+    # Collecting rows, at validation and at test
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._holdout is not None:
+            self._holdout.mute(trainer)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epoch = None
+        if self._holdout is not None:
+            self._holdout.check_complete(trainer)
+            self._holdout.check_unseen(trainer)
+            self._start(trainer, trainer.val_dataloaders, Collector)
+        # The sanity check reports nothing, but shows a batch of the wrong form before training.
+        elif all(each._phase is Phase.WATCHING for each in _of(trainer)) and (
+            not trainer.sanity_checking or trainer.world_size == 1
+        ):
+            self._start(trainer, trainer.val_dataloaders, MetricCollector)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._results.audits = {}
+        if self.head is not None:
+            provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
+        self._start(trainer, trainer.test_dataloaders, Collector)
+
+    def _start(self, trainer: Trainer, loaders: Any, kind: type[Collector]) -> None:
+        device = working_device(trainer.strategy.root_device)
+        task = self._task if self.head is None else self.head.task
+        groups = len(self.group_names)
+        self._epoch = Epoch([kind(loader, groups, device, task) for loader in flattened(loaders)])
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **named: int
+    ) -> None:
+        if self._holdout is not None:
+            self._holdout.note_batch(trainer, pl_module, batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._epoch is not None:
+            # Even after an error, since the ranks of a sharded model must all run it together.
+            with self._epoch.holding_errors():
+                rows = sharding.as_in_a_step(
+                    trainer, partial(self._read, pl_module, batch, outputs)
+                )
+                if not sharding.repeats_another_rank(trainer):
+                    self._epoch.add(dataloader_idx, rows)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def _finish(self) -> dict[int, Any]:
+        epoch, self._epoch, self._reported = self._epoch, None, True
+        collectors = {} if epoch is None else epoch.close()
+        for collector in collectors.values():
+            if collector.task.note and not self._noted_task:
+                self._noted_task = True
+                rank_zero_info(f"CalibrationCallback: {collector.task.note}")
+        return collectors
+
+    # Reporting
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._phase is Phase.WATCHING:
+            self._report_validation(trainer, _for_results(trainer, trainer.val_dataloaders))
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report_test(trainer, _for_results(trainer, trainer.test_dataloaders))
+
+    def _report_validation(self, trainer: Trainer, through: LightningModule | None) -> None:
+        for loader, collector in self._finish().items():
+            if not trainer.sanity_checking:
+                scalars = self._reporter.scalars("val", collector.compute(), loader)
+                self._reporter.log(trainer, scalars, loader, through)
+
+    def _report_test(self, trainer: Trainer, through: LightningModule | None) -> None:
+        def judge(collector: Collector, shards: list[Outputs], loader: int) -> dict[str, Audit]:
+            rows = collector.merge(shards)
+            task = task_of(rows.logits, collector.task)
+            audits = fitting.audits(rows, task, self.head, **self._audit_settings)
+            self._reporter.show(trainer, audits, loader)
+            return audits
+
+        for loader, collector in self._finish().items():
+            audits = ranks.on_rank_zero(partial(judge, collector, collector.gather(), loader))
+            if loader == 0:
+                self._results.audits = audits
+            for kind, audit in audits.items():
+                scalars = self._reporter.scalars(stage_of("test", kind), errors_of(audit), loader)
+                self._reporter.log(trainer, scalars, loader, through)
+
+    # Calibrating
+
+    def _end_holdout(self, trainer: Trainer, pl_module: LightningModule, holdout: Holdout) -> None:
+        # Not at the epoch's end, which an idle rank skips and which runs in inference mode.
+        if self._epoch is None:
+            self.on_validation_epoch_start(trainer, pl_module)
+        collectors, results = self._finish(), self._results
+        holdout.check_rows_unseen()
+        if holdout.phase is Phase.SELECTING:
+            if 0 not in collectors:
+                raise ValueError("The validation loader gave no rows to select a head on.")
+            if shards := collectors[0].gather():
+                results.validation = collectors[0].merge(shards)
+            return
+        if not collectors:
+            raise ValueError("The calibration loader gave no rows.")
+        gathered = [(collector, collector.gather()) for collector in collectors.values()]
+
+        def fit() -> tuple[Head, Any, dict[str, float]]:
+            weights = holdout.steady_weights(pl_module)
+            rows = join([each.merge(shards) for each, shards in gathered], len(self.group_names))
+            head, selection = fitting.fit(self._heads, rows, results.validation)
+            provenance.stamp(head, weights, self.group_names)
+            scalars = {self._reporter.tag("calibration/rows"): float(rows.observations())}
+            for kind, errors in fitting.errors(rows, head).items():
+                scalars |= self._reporter.scalars(stage_of("calibration", kind), errors, 0)
+            return head.cpu(), selection, scalars
+
+        results.head, results.selection, scalars = ranks.on_rank_zero(fit)
+        results.trained_since, results.validation = False, None
+        self._reporter.log(trainer, scalars)
+        self._reporter.text(trainer, "calibration/head", f"`{results.head!r}`")
+        results.scalars = {tag: trainer.callback_metrics[tag] for tag in scalars}
+        if self._relay.in_worker and trainer.ckpt_path:
+            results.loaded = trainer.lightning_module.state_dict()
+
+    # Predicting
+
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.predict:
+            return
+        if self.head is None:
+            raise RuntimeError("predict=True needs a fitted head: call calibrate() first.")
+        if sum(each.predict for each in _of(trainer)) > 1:
+            raise ValueError("Only one CalibrationCallback of a Trainer can have predict=True.")
+        provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
+        self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read)
+
+    # Checkpoints
+
     @property
     def state_key(self) -> str:
         return self._state_key
 
     def state_dict(self) -> dict[str, Any]:
         """The head as tensors and primitives, unless training has moved on from its weights."""
-        if self.head is None or self._trained_since:
+        if self.head is None or self._results.trained_since:
             return {}
-        return {"version": STATE_VERSION, "head": pack(self.head)}
+        return checkpoints.as_state(self.head)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (version := state_dict.get("version")) != STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint's CalibrationCallback state has format version {version}, and "
-                f"this torchmc reads version {STATE_VERSION}. Upgrade torchmc."
-            )
-        self._results.set("head", unpack(state_dict["head"], like=self._heads).cpu())
-        self._trained_since = False
+        self._results.head = checkpoints.from_state(state_dict, like=self._heads)
+        self._results.trained_since = False
 
     def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+        self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Take up a head for these groups that a callback with other arguments saved."""
         states = checkpoint.get("callbacks", {})
-        claimed = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
-        if self.state_key in states or any(head.is_fitted for head in self._heads):
-            return
-        found = {
-            key: state
-            for key, state in states.items()
-            if str(key).startswith("CalibrationCallback[") and key not in claimed
-            if "head" in state
-            and provenance.group_names_in(metadata_of(state["head"])) in (None, self.group_names)
-        }
-        if len(found) > 1:
-            raise ValueError(
-                f"The checkpoint holds several heads for these groups, under {list(found)}. Build "
-                "the callback with the name, or else the head, of the one that saved yours."
-            )
-        for state in found.values():
-            self.load_state_dict(state)
+        if self.state_key not in states and not any(head.is_fitted for head in self._heads):
+            claimed = {callback.state_key for callback in trainer.callbacks}
+            if state := checkpoints.unclaimed_state(states, claimed, self.group_names):
+                self.load_state_dict(state)
+
+
+def _of(trainer: Any) -> list[CalibrationCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, CalibrationCallback)]
+
+
+def _for_results(trainer: Trainer, loaders: Any) -> LightningModule | None:
+    """The module to log through, unless Lightning would put that in several loaders' results."""
+    is_safe = trainer.state.fn == "fit" or len(flattened(loaders)) == 1
+    return trainer.lightning_module if is_safe else None
+
+
+def _checked(group_names: Sequence[str]) -> list[str]:
+    if isinstance(group_names, str):
+        raise TypeError(f"group_names must be a list of names, such as [{group_names!r}].")
+    if len(group_names) > MAX_GROUPS:
+        raise ValueError(f"group_names lists {len(group_names)} groups; the limit is {MAX_GROUPS}.")
+    names = [str(name) for name in group_names]
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise ValueError(f"group_names must be distinct, but {repeated[0]!r} is repeated.")
+    return names
 
 
 def _candidates(head: Head | Sequence[Head] | None) -> list[Head]:

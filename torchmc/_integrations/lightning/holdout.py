@@ -3,20 +3,20 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers.logger import DummyLogger
 
-from torchmc._integrations.lightning import ranks
-from torchmc._integrations.lightning.base import is_lightnings
-from torchmc._integrations.lightning.epoch import flattened
-from torchmc._integrations.lightning.shadow import Shadow
+from torchmc._integrations.lightning.base import flattened, is_lightnings
+from torchmc._integrations.lightning.overriding import Override
 from torchmc._integrations.lightning.sharding import keep_wrapper, whole_model
-from torchmc._integrations.lightning.training_rows import TrainingRows
-from torchmc._integrations.lightning.witnesses import Lookout
+from torchmc._workflow import ranks
+from torchmc._workflow.leaks.training_rows import TrainingRows
+from torchmc._workflow.leaks.witnesses import Lookout
 from torchmc.heads import provenance
 
 
@@ -24,17 +24,25 @@ def is_datamodule(source: Any) -> bool:
     return hasattr(source, "val_dataloader")
 
 
+class Phase(Enum):
+    """What the Trainer's validation loop is reading."""
+
+    WATCHING = auto()  # the user's own validation rows, to report on
+    SELECTING = auto()  # rows on which a list of heads is compared
+    CALIBRATING = auto()  # rows that heads are fitted to
+
+
 @dataclass
 class Holdout:
     """One pass, over the calibration rows or over the validation rows that select a head."""
 
-    selecting: bool
-    trained: TrainingRows = field(default_factory=TrainingRows)
+    phase: Phase
+    trained: TrainingRows
     lookout: Lookout | None = None
     begun: bool = False
     weights: str = ""  # fingerprint of the model that scored the first batch
     last_weights: str = ""  # and of a sharded model when the pass ended
-    ending: Shadow | None = None
+    ending: Override | None = None
     callbacks: list[Any] | None = None
     loggers: list[Any] | None = None
 
@@ -48,8 +56,8 @@ class Holdout:
             loader, datamodule = source, None
             if is_datamodule(source):
                 loader, datamodule = None, None if source is model else source
-                if not self.selecting:
-                    cleanup.callback(_CalibrationLoader(source).shadow.remove)
+                if self.phase is Phase.CALIBRATING:
+                    cleanup.callback(_CalibrationLoader(source).override.remove)
             trainer.validate(model, loader, ckpt_path, verbose=False, datamodule=datamodule)
 
     def mute(self, trainer: Any) -> None:
@@ -68,7 +76,23 @@ class Holdout:
             self.ending.remove()
             self.ending = None
 
-    def note_weights(self, trainer: Trainer, module: LightningModule) -> None:
+    def note_batch(self, trainer: Trainer, module: LightningModule, batch: Any) -> None:
+        if self.lookout is not None:
+            self.lookout.add(batch)
+            if self.phase is Phase.CALIBRATING and not self.begun:
+                self._note_weights(trainer, module)
+
+    def steady_weights(self, module: LightningModule) -> str:
+        """The hash of the weights that scored the rows, which must be those left in the model."""
+        weights = self.last_weights or provenance.fingerprint(module)
+        if self.weights not in ("", weights):
+            raise RuntimeError(
+                "The rows were scored with other weights than the model has now, so the head would "
+                "not suit it. Take out the callback or hook that changes them during validation."
+            )
+        return weights
+
+    def _note_weights(self, trainer: Trainer, module: LightningModule) -> None:
         """Hash the model that scores the first batch, and a sharded one again at the pass's end."""
         self.begun = True
         model, end = whole_model(module), trainer.strategy.on_validation_end
@@ -79,7 +103,7 @@ class Holdout:
 
         # This comes after every hook of the user's, and before the shards leave their devices.
         if sharded := provenance.is_sharded(model):
-            self.ending = Shadow(trainer.strategy, "on_validation_end", hash_and_end)
+            self.ending = Override(trainer.strategy, "on_validation_end", hash_and_end)
         self.weights = provenance.fingerprint(model) if sharded or trainer.is_global_zero else ""
 
     def check_unseen(self, trainer: Trainer) -> None:
@@ -93,14 +117,14 @@ class Holdout:
             raise _trained_on("Some")
 
     def _check_listed(self, loaders: Any) -> None:
-        if shared := max(ranks.share(self.trained.count_in(loaders))):
+        if shared := max(ranks.share(self.trained.count_in(flattened(loaders)))):
             raise _trained_on(f"{shared:,}")
-        if any(ranks.share(self.trained.surely_meet(loaders))):
+        if any(ranks.share(self.trained.surely_meet(flattened(loaders)))):
             raise _trained_on("Some")
 
     def check_complete(self, trainer: Trainer) -> None:
         """Refuse, on every rank, to let ``limit_val_batches`` leave calibration rows out."""
-        if self.selecting or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if self.phase is Phase.SELECTING or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         lengths = [sized_len(loader) for loader in flattened(trainer.val_dataloaders)]
         cut = trainer.limit_val_batches == 0 or any(
@@ -126,10 +150,10 @@ class _CalibrationLoader:
 
     def __init__(self, datamodule: Any) -> None:
         self.datamodule = datamodule
-        self.shadow = Shadow(datamodule, "val_dataloader", self)
+        self.override = Override(datamodule, "val_dataloader", self)
 
     def __call__(self) -> Any:
-        self.shadow.remove()  # first, in case `calibration_dataloader` calls the real one
+        self.override.remove()  # first, in case `calibration_dataloader` calls the real one
         return self.datamodule.calibration_dataloader()
 
 

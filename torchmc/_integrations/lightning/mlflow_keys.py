@@ -9,7 +9,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 
 from torchmc._integrations.lightning.base import is_lightnings
-from torchmc._integrations.lightning.shadow import Shadow
+from torchmc._integrations.lightning.overriding import Override
 
 # A key has at most 250 characters. These leave 50 for the logger's own prefix.
 LONGEST_GROUP, LONGEST_PREFIX = 100, 40
@@ -61,7 +61,7 @@ def start_renaming(trainer: Trainer, keys: Mapping[str, str]) -> None:
 def stop_renaming(trainer: Trainer) -> None:
     for logger in trainer.loggers:
         if isinstance(logger.log_metrics, _Renaming):
-            logger.log_metrics.shadow.remove()
+            logger.log_metrics.override.remove()
 
 
 class _Renaming:
@@ -70,7 +70,7 @@ class _Renaming:
     def __init__(self, logger: Any) -> None:
         self.keys: dict[str, str] = {}
         self._log_metrics = logger.log_metrics
-        self.shadow = Shadow(logger, "log_metrics", self)
+        self.override = Override(logger, "log_metrics", self)
 
     def __call__(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._log_metrics({self.keys.get(tag, tag): value for tag, value in metrics.items()}, step)

@@ -6,15 +6,15 @@ from typing import Any
 
 from pytorch_lightning import LightningModule
 
+from torchmc._integrations.lightning.overriding import Override
 from torchmc._integrations.lightning.reading import Reader
-from torchmc._integrations.lightning.shadow import Shadow
-from torchmc._integrations.lightning.table import membership
 from torchmc._ops.policy import working_device
+from torchmc._workflow.outputs import membership
 from torchmc.heads import Head
 
 
-def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> Shadow:
-    """Wrap ``predict_step`` until the shadow is removed: no hook can replace a step's result."""
+def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> Override:
+    """Wrap ``predict_step`` until the override is removed: no hook can replace a step's result."""
     step = module.predict_step
     # Lightning's own step would hand the whole batch, groups and all, to `forward`.
     has_own_step = step.__qualname__ != "LightningModule.predict_step"
@@ -28,4 +28,4 @@ def calibrate_predictions(module: LightningModule, head: Head, read: Reader) -> 
         probs = head(logits, membership(groups, logits, read.num_groups))
         return {**outputs, "probs": probs} if isinstance(outputs, Mapping) else probs
 
-    return Shadow(module, "predict_step", calibrated_step)
+    return Override(module, "predict_step", calibrated_step)

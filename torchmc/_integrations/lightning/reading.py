@@ -1,13 +1,14 @@
 """Find the logits, labels and groups of one batch, without touching their values."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from torchmc._inputs.arguments import as_tensor
 from torchmc._inputs.clusters import cluster_keys
+from torchmc._workflow.outputs import Batch
 from torchmc.heads.provenance import gathered
 
 Extract = Callable[[Any, Any, Any], Any]
@@ -18,17 +19,6 @@ _FORMS = (
     "{'x', 'target', 'groups'}, or pass extract=lambda module, batch, outputs: "
     "(logits, target, groups) to CalibrationCallback."
 )
-
-
-class Batch(NamedTuple):
-    """Tensors with one row per example. Only ``logits`` is always there."""
-
-    logits: Tensor
-    target: Tensor | None = None
-    groups: Tensor | None = None
-    weight: Tensor | None = None
-    count: Tensor | None = None  # type: ignore[assignment]
-    cluster: Tensor | None = None
 
 
 class Reader:

@@ -1,16 +1,16 @@
 """Name the scalars, and write them, the diagrams and the audit table to the loggers."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from torchmc._audit.findings import worst_groups
-from torchmc._audit.results import Audit
+from torchmc._audit.lines import worst_groups
+from torchmc._audit.presenting import Audit
+from torchmc._errors.tally import over_groups
 from torchmc._integrations.lightning import mlflow_keys
 from torchmc._integrations.lightning.base import is_lightnings
 
@@ -63,27 +63,41 @@ class Reporter:
         scalars = {}
         for metric, values in errors.items():
             *groups, overall = values.tolist()
-            known = [value for value in groups or [overall] if not math.isnan(value)] or [math.nan]
-            named = {"max": max(known), "mean": sum(known) / len(known), "overall": overall}
+            named = {name: over_groups(values, name).item() for name in ("max", "mean")}
+            named["overall"] = overall
             for name, value in (named | dict(zip(self._groups, groups, strict=True))).items():
                 scalars[self.tag(f"{stage}/{metric}/{name}", loader)] = value
         return scalars
 
-    def log(self, trainer: Trainer, scalars: dict[str, float], loader: int = 0) -> None:
-        """Hand the scalars to monitors, loggers and the result of the Trainer's call.
+    def log(
+        self,
+        trainer: Trainer,
+        scalars: dict[str, float],
+        loader: int = 0,
+        through: LightningModule | None = None,
+    ) -> None:
+        """Hand the scalars to monitors and loggers.
 
-        Not through `self.log`, which builds a Metric for each key and walks them all after every
-        later batch: with 20 groups that costs more than the metrics themselves.
+        Only what goes ``through`` a module's ``log_dict`` is in the result of the Trainer's call.
+        That builds a Metric for each key and walks them all after every later batch, so during a
+        fit, which returns nothing, the groups go round it.
         """
         values = torch.tensor(list(scalars.values()), dtype=torch.float32).unbind()
         metrics = dict(zip(scalars, values, strict=True))
         mlflow_keys.start_renaming(trainer, {tag: self._mlflow_key(tag, loader) for tag in metrics})
         trainer.callback_metrics.update(metrics)
         trainer.logged_metrics.update(metrics)
-        if results := trainer._evaluation_loop._logged_outputs:  # the loop is about to log these
-            results[min(loader, len(results) - 1)].update(metrics)
-        else:
-            trainer._logger_connector.log_metrics(metrics)
+        fitting, direct = trainer.state.fn == "fit", scalars
+        if through is not None:
+            of_groups = (tag for tag in scalars if "/group/" in tag.removeprefix(self._prefix))
+            direct = {tag: metrics[tag].item() for tag in of_groups} if fitting else {}
+            logged = {tag: value for tag, value in metrics.items() if tag not in direct}
+            # Every rank has the same values, so there is nothing to reduce.
+            through.log_dict(logged, batch_size=1, rank_zero_only=True, add_dataloader_idx=False)
+        step = max(trainer.global_step - fitting, 0)  # in a fit, that of the batch just trained on
+        for logger in trainer.loggers if direct else ():
+            logger.log_metrics({**direct, "epoch": trainer.current_epoch}, step)
+            logger.save()
 
     def text(self, trainer: Trainer, path: str, markdown: str, loader: int = 0) -> None:
         for board in _tensorboards(trainer):

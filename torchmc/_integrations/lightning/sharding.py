@@ -7,7 +7,7 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from torchmc._integrations.lightning.base import is_lightnings
-from torchmc._integrations.lightning.shadow import Shadow
+from torchmc._integrations.lightning.overriding import Override
 from torchmc.heads.provenance import FSDP_WRAPPER, is_fsdp_unit
 
 T = TypeVar("T")
@@ -40,17 +40,17 @@ def as_in_a_step(trainer: Trainer, work: Callable[[], T]) -> T:
     errors: list[Exception] = []
 
     def forward(_: None) -> None:
-        shadow.remove()
+        override.remove()
         try:
             results.append(work())
         except Exception as error:  # raised below, so that FSDP ends its pass in order
             errors.append(error)
 
-    shadow = Shadow(trainer.lightning_module, "forward", forward)
+    override = Override(trainer.lightning_module, "forward", forward)
     try:
         wrapper(None)
     finally:
-        shadow.remove()
+        override.remove()
     if errors:
         raise errors[0]
     return results[0]

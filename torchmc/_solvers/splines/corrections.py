@@ -73,7 +73,7 @@ def corrected_logits(logits: Tensor, member: Tensor, corrections: Corrections) -
 def fit_corrections(rows: LogitRows, noise: Tensor) -> tuple[Corrections, Tensor]:
     """Corrections to globally calibrated logits, and their ``(N,)`` sums with those logits.
 
-    The weights and the ``(G + 1,)`` noise are those of :func:`as_evidence`.
+    The weights and the ``(G + 1,)`` noise are those of :func:`reweighted`.
     """
     weight = rows.weight_or_ones()
     mass, edges, sizes = moved(HOST, *histogram(rows.logits, weight), rows.group_weights())

@@ -10,9 +10,8 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 import torch
 
-from torchmc._integrations.lightning import listing
-from torchmc._integrations.lightning.epoch import flattened
-from torchmc._integrations.lightning.witnesses import Witnesses
+from torchmc._workflow.leaks import listing
+from torchmc._workflow.leaks.witnesses import Witnesses
 
 _MOST_BYTES_TO_HASH = 2**30
 
@@ -38,9 +37,9 @@ class TrainingRows:
     witnesses: Witnesses = field(default_factory=Witnesses)
 
     @classmethod
-    def of(cls, loaders: Any, *, in_worker: bool) -> "TrainingRows":
+    def of(cls, loaders: list[Any], *, in_worker: bool) -> "TrainingRows":
         noted, all_listed = cls(), True
-        for loader in flattened(loaders):
+        for loader in loaders:
             examples, exact = listing.examples_of(loader)
             all_listed &= exact
             for home, places, holder in examples:
@@ -58,18 +57,18 @@ class TrainingRows:
         parts = [_Part(_gone, p.places, p.exact, p.contents) for p in self.parts if p.contents]
         return {"parts": parts, "samplers": [], "witnesses": self.witnesses}
 
-    def count_in(self, loaders: Any) -> int:
+    def count_in(self, loaders: list[Any]) -> int:
         """How many examples that ``loaders`` are known to give were in the fit's loaders."""
         count = 0
-        for loader in flattened(loaders):
+        for loader in loaders:
             examples, exact = listing.examples_of(loader)
             count += sum(int(self._has(each).sum()) for each in examples) if exact else 0
         return count
 
-    def surely_meet(self, loaders: Any) -> bool:
+    def surely_meet(self, loaders: list[Any]) -> bool:
         """Whether examples are shared even though a sampler does not say which it takes."""
         offered: list[listing.Examples] = []
-        for loader in flattened(loaders):
+        for loader in loaders:
             examples, exact = listing.examples_of(loader)
             if exact:
                 offered += examples

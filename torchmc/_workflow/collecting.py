@@ -1,6 +1,7 @@
 """Collect one loader's rows over an epoch, each row once, on any number of ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch.utils.data import DistributedSampler
 
 from torchmc._inputs.arguments import with_everyone
 from torchmc._inputs.slips import check_logits
-from torchmc._integrations.lightning import ranks
-from torchmc._integrations.lightning.reading import Batch
-from torchmc._integrations.lightning.table import Table, join
+from torchmc._inputs.tasks import Task, task_of
+from torchmc._workflow import ranks
+from torchmc._workflow.outputs import Batch, Outputs, join
 from torchmc.metrics import GroupECE, GroupSmoothECE
 
 # Batches wait until they hold this many values, or are this many, and are then handled at once.
@@ -22,13 +23,13 @@ CHUNK_BATCHES = 1024
 class Collector:
     """Keeps all rows of a loader. Adding a batch costs no tensor operation."""
 
-    def __init__(self, loader: Any, num_groups: int, device: torch.device) -> None:
+    def __init__(self, loader: Any, num_groups: int, device: torch.device, task: Task) -> None:
         self.loader, self.num_groups, self.device = loader, num_groups, device
         self.rows = self.batches = 0
-        self.many_classes = False
+        self.task = task
         self._waiting: list[Batch] = []
         self._waiting_values = 0
-        self._chunks: list[Table] = []
+        self._chunks: list[Outputs] = []
 
     def add(self, batch: Batch) -> None:
         # The newest batch always waits, since it may end with the sampler's padding.
@@ -49,11 +50,11 @@ class Collector:
             rows = join(self._waiting, self.num_groups)
             self._waiting, self._waiting_values = [], 0
             self.rows -= padding
-            self.many_classes = rows.many_classes
+            self.task = task_of(rows.logits, self.task)
             if kept := len(rows.target) - padding:
-                self._take(rows.map(lambda column: column[:kept]))
+                self._take(rows.take(slice(kept)))
 
-    def _take(self, rows: Table) -> None:
+    def _take(self, rows: Outputs) -> None:
         self._chunks.append(rows)
 
     @property
@@ -73,46 +74,75 @@ class Collector:
             return 0
         return self.rows // len(sampler)
 
-    def gather(self) -> list[Table]:
+    def gather(self) -> list[Outputs]:
         """On rank 0, each rank's shard; elsewhere nothing."""
         chunks, self._chunks = self._chunks, []
         shards = ranks.gather(join(chunks, self.num_groups) if chunks else None)
         return [shard.to(self.device) for shard in shards if shard is not None]
 
-    def merge(self, shards: Sequence[Table]) -> Table:
+    def merge(self, shards: Sequence[Outputs]) -> Outputs:
         """The shards' rows in the order in which one process would have seen them."""
         first, *others = shards
         if not others or (self._sampler is None and all(_same(first, s) for s in others)):
             return first  # nothing shards an iterable dataset, so each rank may have read it all
         position = torch.cat([torch.arange(len(shard.target)) for shard in shards])
         order = position.argsort(stable=True).to(self.device)
-        return join(shards, self.num_groups).map(lambda column: column[order])
+        return join(shards, self.num_groups).take(order)
 
 
 class MetricCollector(Collector):
     """Keeps only the metrics' sums, so that memory does not grow with the rows."""
 
-    def __init__(self, loader: Any, num_groups: int, device: torch.device, top: bool) -> None:
-        super().__init__(loader, num_groups, device)
-        self._top = top
+    def __init__(self, loader: Any, num_groups: int, device: torch.device, task: Task) -> None:
+        super().__init__(loader, num_groups, device, task)
         self._metrics = {
             "smece": GroupSmoothECE(num_groups + 1, reduction="none").to(device),
             "ece": GroupECE(num_groups + 1, reduction="none").to(device),
         }
 
-    def _take(self, rows: Table) -> None:
+    def _take(self, rows: Outputs) -> None:
         check_logits(rows.logits)
-        probs, target, groups, weight = rows.to(self.device).scored(self._top or self.many_classes)
-        groups = with_everyone(groups)
+        rows = rows.to(self.device)
+        columns = *rows.scored(self.task), with_everyone(rows.groups)
         for metric in self._metrics.values():
-            metric.update(probs, target, groups, weight=weight)
+            metric.update(*columns, weight=rows.mass())
 
     def compute(self) -> dict[str, Tensor]:
         """Each metric over all ranks, ``(G + 1,)`` with the whole population last."""
         return {name: metric.compute() for name, metric in self._metrics.items()}
 
 
-def _same(one: Table, other: Table) -> bool:
+class Epoch:
+    """A collector for each loader of one pass. With several ranks, an error waits for its end."""
+
+    def __init__(self, collectors: list[Collector]) -> None:
+        self._collectors = collectors
+        self._error: Exception | None = None
+
+    def add(self, loader: int, batch: Batch) -> None:
+        if self._error is None:
+            self._collectors[loader].add(batch)
+
+    @contextmanager
+    def holding_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if ranks.world_size() == 1:
+                raise
+            self._error = self._error or error
+
+    def close(self) -> dict[int, Any]:
+        """The collectors that have rows on any rank, by loader. Every rank must call this."""
+        with self.holding_errors():
+            for collector in self._collectors if self._error is None else ():
+                collector.close()
+        ranks.raise_together(self._error)
+        counts = zip(*ranks.share([c.rows for c in self._collectors]), strict=True)
+        return {index: self._collectors[index] for index, rows in enumerate(counts) if any(rows)}
+
+
+def _same(one: Outputs, other: Outputs) -> bool:
     return (
         torch.equal(one.target, other.target)
         and torch.equal(one.groups, other.groups)

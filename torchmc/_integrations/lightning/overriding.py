@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class Shadow:
+class Override:
     """Hides ``owner.name`` behind ``value`` until :meth:`remove`. It can be pickled."""
 
     def __init__(self, owner: Any, name: str, value: Any) -> None:

@@ -19,7 +19,7 @@ from torchmc._solvers.splines.overall import fit_global_curves, global_logits
 _MOST_CUTS = 40
 
 
-def as_evidence(rows: LogitRows, traits: Traits) -> tuple[LogitRows, Tensor]:
+def reweighted(rows: LogitRows, traits: Traits) -> tuple[LogitRows, Tensor]:
     """Rows of logits whose weights count observations; and ``(G + 1,)`` noise, everyone last."""
     if not any(traits):
         ones = rows.target.new_ones(rows.groups.num_groups + 1)

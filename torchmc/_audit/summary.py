@@ -1,49 +1,43 @@
 """An audit in words that someone who is no statistician can act on."""
 
-from typing import TYPE_CHECKING
-
-from torchmc._audit.findings import Finding, findings, rounded
+from torchmc._audit.lines import Line, lines_of, rounded
+from torchmc._audit.results import Culprit, Judged
 from torchmc._inputs.slips import BACKWARDS
 
-if TYPE_CHECKING:
-    from torchmc._audit.results import Audit, Culprit
 
-
-def summary(audit: "Audit") -> str:
+def summary(audit: Judged) -> str:
     advise = {
         "leave": _leave,
         "undecided": _undecided,
         "recalibrate": _recalibrate,
         "multicalibrate": _multicalibrate,
     }
-    sentences = [advise[audit.verdict](audit, findings(audit))]
+    sentences = [advise[audit.verdict](audit, lines_of(audit))]
     if audit.backwards:
         whose = "The scores" if audit.gain is None else "The scores that the head is given"
         sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
     if empty := int((audit.count == 0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
-    if audit.top_label:
-        sentences.append("All figures are for top-label confidence: is the predicted class right?")
-    return " ".join(sentences)
+    return " ".join([*sentences, audit.task.note]).rstrip()
 
 
 def _points(error: float) -> str:
     return f"{rounded(100 * abs(error), 1)} percentage points"
 
 
-def _counts(audit: "Audit", group: Finding) -> str:
+def _counts(audit: Judged, group: Line) -> str:
     """For a rare outcome, how often it happened against how often it should have."""
     if not audit.rare:
         return ""
     noun, seen, due = "events", group.events, group.expected
     if audit.overall.observed_rate > 0.5:
         total = (seen + due) / max(group.observed_rate + group.mean_score, 1e-300)
-        noun, seen, due = "mistakes" if audit.top_label else "negatives", total - seen, total - due
+        noun, seen, due = audit.task.failures, total - seen, total - due
     shown = f"{seen:,.0f}" if abs(seen - round(seen)) < 1e-6 else rounded(seen, 0)
     return f", with {shown} {noun} against {rounded(due, 0)} expected"
 
 
-def _fault(audit: "Audit", group: Finding) -> str:
+def _fault(audit: Judged, group: Line) -> str:
     bias = group.mean_score - group.observed_rate
     if not group.flagged:
         how = "not clearly off"
@@ -54,11 +48,11 @@ def _fault(audit: "Audit", group: Finding) -> str:
     return how + _counts(audit, group)
 
 
-def _for_everyone(audit: "Audit", found: list[Finding]) -> str:
+def _for_everyone(audit: Judged, found: list[Line]) -> str:
     return f"for everyone together, the probabilities are {_fault(audit, found[-1])}."
 
 
-def _culprit(audit: "Audit", group: Finding, culprit: "Culprit") -> str:
+def _culprit(audit: Judged, group: Line, culprit: Culprit) -> str:
     turns = group.flagged and culprit.bias * (group.mean_score - group.observed_rate) < 0
     way = " the other way" if turns and abs(culprit.bias) > culprit.error / 2 else ""
     return (
@@ -67,7 +61,7 @@ def _culprit(audit: "Audit", group: Finding, culprit: "Culprit") -> str:
     )
 
 
-def _multicalibrate(audit: "Audit", found: list[Finding]) -> str:
+def _multicalibrate(audit: Judged, found: list[Line]) -> str:
     by_name = {group.name: group for group in found[:-1]}
     named = [culprit for culprit in audit.culprits if culprit.named]
     faults = ". So does ".join(_culprit(audit, by_name[culprit.name], culprit) for culprit in named)
@@ -82,7 +76,7 @@ def _multicalibrate(audit: "Audit", found: list[Finding]) -> str:
     return f"{text} {advice}"
 
 
-def _recalibrate(audit: "Audit", found: list[Finding]) -> str:
+def _recalibrate(audit: Judged, found: list[Line]) -> str:
     text = f"Recalibrate: {_for_everyone(audit, found)}"
     if not found[-1].flagged:
         worst = max((group for group in found if group.flagged), key=lambda group: group.error)
@@ -96,7 +90,7 @@ def _recalibrate(audit: "Audit", found: list[Finding]) -> str:
     return f"{text} Fit GroupSplines, or a global head such as PlattScaling, on held-out rows."
 
 
-def _after_head(audit: "Audit") -> str:
+def _after_head(audit: Judged) -> str:
     assert audit.gain is not None
     before, after = (rounded(loss, 4, digits=4) for loss in audit.gain[:2])
     if audit.gain.log_loss_after < audit.gain.log_loss_before:
@@ -108,7 +102,7 @@ def _after_head(audit: "Audit") -> str:
     return f"{text} More calibration rows, like these, would help it mend the rest."
 
 
-def _unseen(audit: "Audit", found: list[Finding]) -> str:
+def _unseen(audit: Judged, found: list[Line]) -> str:
     unseen = f"{_points(found[-1].detectable)} overall"
     if groups := [group for group in found[:-1] if group.rows]:
         weakest = max(groups, key=lambda group: group.detectable)
@@ -118,14 +112,14 @@ def _unseen(audit: "Audit", found: list[Finding]) -> str:
     return f"With these rows, an error of up to {unseen} could have gone unseen."
 
 
-def _leave(audit: "Audit", found: list[Finding]) -> str:
+def _leave(audit: Judged, found: list[Line]) -> str:
     return (
         "Leave the model as it is: no error is both beyond sampling noise and clearly larger than "
         f"{_points(audit.tolerance)}{_counts(audit, found[-1])}. {_unseen(audit, found)}"
     )
 
 
-def _undecided(audit: "Audit", found: list[Finding]) -> str:
+def _undecided(audit: Judged, found: list[Line]) -> str:
     everyone = found[-1]
     text = (
         f"Undecided: {everyone.rows:,} rows are too few to judge by{_counts(audit, everyone)}. An "

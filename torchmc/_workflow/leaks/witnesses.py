@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._integrations.lightning import ranks
+from torchmc._workflow import ranks
 
 _MOST_ROWS, _MOST_BYTES = 4096, 2**28
 _FEWEST_DISTINCT = 20

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from torchmc._audit.results import Audit
-
-EVERYONE = "Everyone"
+from torchmc._audit.results import Judged
 
 
-class Finding(NamedTuple):
+class Line(NamedTuple):
     """One group of an audit, or the whole population."""
 
     name: str
@@ -30,10 +27,10 @@ class Finding(NamedTuple):
     recalibrated_score: float
 
 
-def findings(audit: "Audit") -> list[Finding]:
+def lines_of(audit: Judged) -> list[Line]:
     """Those of the groups, of the predicted classes and, last, of the whole population."""
     return [
-        Finding(record["group"], record["count"], *(record[name] for name in Finding._fields[2:]))
+        Line(record["group"], record["count"], *(record[name] for name in Line._fields[2:]))
         for record in audit.records()
     ]
 
@@ -49,8 +46,8 @@ def rounded(value: float, decimals: int, digits: int = 2) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def columns_of(audit: "Audit") -> dict[str, str]:
-    """The fields of a finding that a table shows, and their headings."""
+def columns_of(audit: Judged) -> dict[str, str]:
+    """The fields of a line that a table shows, and their headings."""
     columns = {"rows": "rows", "mean_score": "mean score", "observed_rate": "observed"}
     if audit.rare and audit.overall.observed_rate < 0.5:
         columns |= {"expected": "expected", "events": "events"}
@@ -61,15 +58,15 @@ def columns_of(audit: "Audit") -> dict[str, str]:
     return columns
 
 
-def decimals_of(audit: "Audit") -> int:
+def decimals_of(audit: Judged) -> int:
     """Enough to show two digits of the tolerance, and of each group's rarer outcome."""
-    pairs = ((group.mean_score, group.observed_rate) for group in findings(audit) if group.rows)
+    pairs = ((group.mean_score, group.observed_rate) for group in lines_of(audit) if group.rows)
     rates = [min(max(pair), 1 - min(pair)) for pair in pairs]
     rates.append(rates[-1] / 10 if audit.rare else 1)
     return min(len(rounded(min(rate for rate in [*rates, 1] if rate > 1e-12), 3)) - 2, 8)
 
 
-def cells(group: Finding, fields: Iterable[str], decimals: int) -> list[str]:
+def cells(group: Line, fields: Iterable[str], decimals: int) -> list[str]:
     def text(field: str) -> str:
         if math.isnan(value := getattr(group, field)):
             return "-"
@@ -82,7 +79,7 @@ def cells(group: Finding, fields: Iterable[str], decimals: int) -> list[str]:
     return [text(field) for field in fields]
 
 
-def worst_groups(audits: Sequence["Audit"], limit: int | None = None) -> list[int]:
+def worst_groups(audits: Sequence[Judged], limit: int | None = None) -> list[int]:
     """Indices of the groups that have rows, worst first in any of the audits.
 
     Those that a verdict names lead, then the flagged ones, each by their error beyond noise.
@@ -90,7 +87,7 @@ def worst_groups(audits: Sequence["Audit"], limit: int | None = None) -> list[in
     concerns: dict[int, list[tuple[int, bool, float]]] = {}
     for audit in audits:
         named = {culprit.name: 1 + culprit.named for culprit in audit.culprits}
-        for index, group in enumerate(findings(audit)[:-1]):
+        for index, group in enumerate(lines_of(audit)[:-1]):
             if group.rows:
                 concern = (
                     named.get(group.name, 0),
@@ -101,31 +98,7 @@ def worst_groups(audits: Sequence["Audit"], limit: int | None = None) -> list[in
     return sorted(concerns, key=lambda index: max(concerns[index]), reverse=True)[:limit]
 
 
-def sparse_density(audit: "Audit") -> float:
+def sparse_density(audit: Judged) -> float:
     """Where the scores' density is lower, a curve rests on next to none of the rarer outcome."""
     rate = audit.overall.observed_rate.item()
     return 0.02 * min(1, 10 * rate, 10 * (1 - rate))
-
-
-def marked_scores(low: float, high: float, most: int) -> dict[float, str]:
-    """Round scores to mark on an axis of log odds, with their labels.
-
-    >>> list(marked_scores(0.0005, 0.2, most=5).values())
-    ['0.1%', '1%', '10%']
-    """
-    marked: list[float] = []
-    for leading in ((1,), (1, 3), (1, 2, 5)):
-        if len(marked) < 3:
-            small = [digit * 10.0**-power for digit in leading for power in range(1, 13)]
-            marked = sorted(x for x in {0.5, *small, *(1 - x for x in small)} if low <= x <= high)
-    return {
-        x: f"{100 * x:.10f}".rstrip("0").rstrip(".") + "%"
-        for x in marked[:: (len(marked) - 1) // most + 1]
-    }
-
-
-def axis_labels(audit: "Audit") -> tuple[str, str]:
-    """What a reliability diagram has across and up."""
-    if audit.top_label:
-        return "Top-label confidence", "Accuracy"
-    return "Predicted probability", "Observed rate"

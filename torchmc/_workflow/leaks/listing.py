@@ -1,12 +1,12 @@
 """List a loader's examples without reading them or running its sampler."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
-from lightning_fabric.utilities.data import sized_len
 from torch import Generator, Tensor
 from torch.utils.data import (
     BatchSampler,
@@ -42,7 +42,9 @@ def sampler_of(loader: Any) -> Any:
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
     if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's
-        return getattr(sampler.dataset, "_sampler", None)
+        return next(
+            (held for held in vars(sampler.dataset).values() if isinstance(held, Iterable)), None
+        )
     return sampler
 
 
@@ -53,7 +55,7 @@ def examples_of(loader: Any) -> tuple[list[Examples], bool]:
     places = _as_places(_indices(sampler))
     exact = places is not None
     if not exact:
-        places = _as_places(range(sized_len(loader.dataset) or 0))
+        places = _as_places(range(length_hint(loader.dataset)))
     examples = [] if places is None else list(_of_dataset(loader.dataset, places))
     # A part that could not be followed may hold whatever the sampler takes.
     if places is None or sum(len(each.places) for each in examples) < len(places):

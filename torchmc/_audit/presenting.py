@@ -1,0 +1,59 @@
+"""The result of an audit, with the ways to show it."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from torchmc._audit import printing
+from torchmc._audit.results import Judged
+from torchmc._audit.summary import summary
+from torchmc._inputs.tasks import TOP_LABEL
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Audit(Judged):
+    """The result of :func:`torchmc.audit`. Its attributes are those of :class:`Judged`."""
+
+    @property
+    def top_label(self) -> bool:
+        return self.task is TOP_LABEL
+
+    @property
+    def summary(self) -> str:
+        """The verdict, and what to do about it, in plain words."""
+        return summary(self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The :meth:`records` as a table."""
+        import pandas as pd
+
+        return pd.DataFrame(self.records())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the curves, ready for JSON: NaN becomes None."""
+        *groups, overall = (
+            {key: None if value != value else value for key, value in record.items()}
+            for record in self.records()
+        )
+        keys = ("verdict", "summary", "alpha", "tolerance", "soft_labels", "top_label")
+        return {
+            **{key: getattr(self, key) for key in (*keys, "backwards", "rows_needed")},
+            "culprits": [culprit._asdict() for culprit in self.culprits],
+            "overall": overall,
+            "groups": groups[: len(self.names)],
+            "classes": groups[len(self.names) :],
+        }
+
+    def beside(self, after: "Audit") -> str:
+        """A table of this audit and a later one of the same rows, and both verdicts."""
+        return printing.comparison(self, after)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page: the verdict, errors against noise, and diagrams."""
+        from torchmc._audit.report import write_html
+
+        write_html(self, path)
+
+    def __repr__(self) -> str:
+        return printing.report(self)

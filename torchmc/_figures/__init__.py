@@ -1,0 +1,1 @@
+"""Matplotlib figures that need no audit, and the style of all."""
