@@ -2,10 +2,10 @@
 
 from lightning_modules.data.base import GroupedDataModule
 from lightning_modules.data.images import QMNIST, Camelyon17, CelebA
-from lightning_modules.data.own import ImageFolder, Table, TextFile
 from lightning_modules.data.simulated import Simulated
 from lightning_modules.data.tabular import HMDA, MEPS, ACSIncome, BankMarketing, CreditDefault
 from lightning_modules.data.texts import AmazonPolarity, CivilComments
+from lightning_modules.data.user_files import ImageFolder, Table, TextFile
 
 __all__ = [
     "HMDA",

@@ -16,14 +16,14 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_modules.data.splits import Splits, draw, split_rows
+from lightning_modules.data.splits import Splits, draw, four_way_split
 from torchmc import Groups
 
 MIN_GROUP_SHARE = 0.005
 TABLE_SCORING_BATCH = 4096
 
-Batch = tuple[Tensor | list[str], Tensor, Tensor]
-Reader = Callable[[np.ndarray], Tensor | list[str]]
+GroupedBatch = tuple[Tensor | list[str], Tensor, Tensor]
+InputReader = Callable[[np.ndarray], Tensor | list[str]]
 
 
 def hash_rows(frame: pd.DataFrame) -> bytes:
@@ -69,7 +69,7 @@ class GroupedDataModule(LightningDataModule, ABC):
 
     @property
     @abstractmethod
-    def inputs(self) -> Reader:
+    def inputs(self) -> InputReader:
         """``inputs(rows)`` is what the model sees of these rows.
 
         Loader workers are sent this function, so it should hold arrays and not the module.
@@ -110,7 +110,7 @@ class GroupedDataModule(LightningDataModule, ABC):
 
     @cached_property
     def splits(self) -> Splits:
-        return split_rows(len(self.frame), self.calibration_fraction, self.split_seed)
+        return four_way_split(len(self.frame), self.calibration_fraction, self.split_seed)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -130,16 +130,16 @@ class GroupedDataModule(LightningDataModule, ABC):
         # A subclass's `inputs` may be a method, which takes the module along to a worker.
         return vars(self) | {"trainer": None}
 
-    def train_dataloader(self) -> DataLoader[Batch]:
+    def train_dataloader(self) -> DataLoader[GroupedBatch]:
         return self.loader("train")
 
-    def calibration_dataloader(self) -> DataLoader[Batch]:
+    def calibration_dataloader(self) -> DataLoader[GroupedBatch]:
         return self.loader("calibration")
 
-    def val_dataloader(self) -> DataLoader[Batch]:
+    def val_dataloader(self) -> DataLoader[GroupedBatch]:
         return self.loader("validation")
 
-    def test_dataloader(self) -> DataLoader[Batch]:
+    def test_dataloader(self) -> DataLoader[GroupedBatch]:
         return self.loader("test")
 
     def rows_of(self, split: str) -> np.ndarray:
@@ -151,13 +151,13 @@ class GroupedDataModule(LightningDataModule, ABC):
             )
         return rows
 
-    def loader(self, split: str) -> DataLoader[Batch]:
+    def loader(self, split: str) -> DataLoader[GroupedBatch]:
         """Batches of one split."""
         rows = self.rows_of(split)
         # A table's rows are small, so many can be scored at once.
         size = TABLE_SCORING_BATCH if self.is_table and split != "train" else self.batch_size
         return DataLoader(
-            _Batches(self.inputs, self.target, self.membership, rows),
+            _SplitDataset(self.inputs, self.target, self.membership, rows),
             batch_size=min(size, len(rows)),
             shuffle=split == "train",
             drop_last=split == "train",
@@ -166,10 +166,12 @@ class GroupedDataModule(LightningDataModule, ABC):
         )
 
 
-class _Batches(Dataset[Any]):
+class _SplitDataset(Dataset[Any]):
     """Indexes a whole batch at once; row by row, loading would cost more than an MLP's step."""
 
-    def __init__(self, inputs: Reader, target: Tensor, groups: Tensor, rows: np.ndarray) -> None:
+    def __init__(
+        self, inputs: InputReader, target: Tensor, groups: Tensor, rows: np.ndarray
+    ) -> None:
         self.inputs, self.target, self.groups, self.rows = inputs, target, groups, rows
 
     def __len__(self) -> int:
@@ -178,6 +180,6 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, position: int) -> tuple[Any, ...]:
         return tuple(part[0] for part in self.__getitems__([position]))
 
-    def __getitems__(self, positions: list[int]) -> Batch:
+    def __getitems__(self, positions: list[int]) -> GroupedBatch:
         rows = self.rows[positions]
         return self.inputs(rows), self.target[rows], self.groups[rows]

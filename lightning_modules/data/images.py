@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from lightning_modules.data.base import GroupedDataModule, Reader
+from lightning_modules.data.base import GroupedDataModule, InputReader
 from lightning_modules.data.sources import WILDS, fetch, fetch_unpacked
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -52,7 +52,7 @@ class ImageDataModule(GroupedDataModule):
         return self.frame[self.image].to_numpy(dtype=object)
 
     @property
-    def inputs(self) -> Reader:
+    def inputs(self) -> InputReader:
         return partial(_read_files, self._paths, self.size)
 
     def describe_inputs(self) -> bytes:
@@ -117,7 +117,7 @@ class QMNIST(GroupedDataModule):
         return digits.assign(position=digits.index)
 
     @property
-    def inputs(self) -> Reader:
+    def inputs(self) -> InputReader:
         return partial(_read_pixels, self.pixels, self.frame["position"].to_numpy())
 
     def describe_inputs(self) -> bytes:

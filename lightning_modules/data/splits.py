@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-HELD_OUT = 0.2
+HELD_OUT_SHARE = 0.2
 TEST_SEED = 42
 CALIBRATION_SEED = 50
 
@@ -25,15 +25,15 @@ def draw(rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarra
     return chosen, np.setdiff1d(rows, chosen, assume_unique=True)
 
 
-def split_rows(rows: int, calibration_fraction: float, seed: int) -> Splits:
+def four_way_split(rows: int, calibration_fraction: float, seed: int) -> Splits:
     """Hold out a fixed fifth for test, a fifth by ``seed``, and a share of the rest to calibrate.
 
-    >>> [len(part) for part in split_rows(30_000, 0.4, seed=15)]
+    >>> [len(part) for part in four_way_split(30_000, 0.4, seed=15)]
     [10800, 7200, 6000, 6000]
     """
     if not 0 <= calibration_fraction <= 1:
         raise ValueError(f"calibration_fraction must be in [0, 1], not {calibration_fraction}.")
-    held_out = int(HELD_OUT * rows)
+    held_out = int(HELD_OUT_SHARE * rows)
     if held_out == 0:
         raise ValueError(f"{rows} rows are too few to split four ways.")
     test, rest = draw(np.arange(rows), held_out, TEST_SEED)

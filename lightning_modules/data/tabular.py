@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_modules.data.base import GroupedDataModule, Reader
+from lightning_modules.data.base import GroupedDataModule, InputReader
 from lightning_modules.data.sources import data_folder, fetch
 
 UCI = "https://archive.ics.uci.edu/static/public"
@@ -40,7 +40,7 @@ class TabularDataModule(GroupedDataModule):
         return self.features.shape[1]
 
     @property
-    def inputs(self) -> Reader:
+    def inputs(self) -> InputReader:
         return partial(_read_features, self.features)
 
     def describe_inputs(self) -> bytes:

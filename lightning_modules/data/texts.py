@@ -8,7 +8,7 @@ import pandas as pd
 
 from lightning_modules.data.base import GroupedDataModule, hash_rows
 from lightning_modules.data.sources import WILDS, fetch_unpacked
-from lightning_modules.words import build_vocabulary
+from lightning_modules.data.vocabulary import build_vocabulary
 
 
 def _read_texts(texts: np.ndarray, rows: np.ndarray) -> list[str]:

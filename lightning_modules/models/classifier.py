@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
-from lightning_modules.data.base import Batch
+from lightning_modules.data.base import GroupedBatch
 from lightning_modules.models.mlp import mlp
 from lightning_modules.models.preprocessing import Preprocessing, for_timm, for_transformers
 from lightning_modules.models.pretrained import ImageTransformer, TextTransformer, timm_model
@@ -111,7 +111,7 @@ class Classifier(LightningModule):
     def forward(self, inputs: Tensor | list[str]) -> Tensor:
         return self.network(self.preprocess(inputs))
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: GroupedBatch, batch_idx: int) -> Tensor:
         inputs, target, _ = batch
         loss = nn.functional.cross_entropy(self(inputs), target)
         # Logging costs a third of an MLP's step, so do it only when a logger will write it.
@@ -119,16 +119,16 @@ class Classifier(LightningModule):
             self.log("train/loss", loss, batch_size=len(target))
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+    def validation_step(self, batch: GroupedBatch, batch_idx: int) -> dict[str, Tensor]:
         return self._evaluate(batch, "val")
 
-    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+    def test_step(self, batch: GroupedBatch, batch_idx: int) -> dict[str, Tensor]:
         return self._evaluate(batch, "test")
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: GroupedBatch, batch_idx: int) -> Tensor:
         return self(batch[0])
 
-    def _evaluate(self, batch: Batch, stage: str) -> dict[str, Tensor]:
+    def _evaluate(self, batch: GroupedBatch, stage: str) -> dict[str, Tensor]:
         inputs, target, groups = batch
         logits = self(inputs)
         scores = {

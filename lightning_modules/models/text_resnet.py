@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_modules.data.sources import fetch
-from lightning_modules.words import MAX_WORDS, PAD, UNKNOWN, tokenize
+from lightning_modules.data.vocabulary import MAX_WORDS, PAD, UNKNOWN, tokenize
 
 GLOVE = "glove.840B.300d"
 GLOVE_URL = f"https://nlp.stanford.edu/data/{GLOVE}.zip"

@@ -1,123 +1,79 @@
-"""Train one base model and predict the rows it has not seen."""
+"""Which base models a study trains."""
 
+import hashlib
 import inspect
-import pkgutil
-import tempfile
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-from pytorch_lightning import Trainer
-from torch import Tensor
-
-from lightning_modules.data.base import GroupedDataModule
-from lightning_modules.models.classifier import (
-    FROM_DATA,
-    Classifier,
-    default_device,
-    keep_best_epoch,
-)
-from lightning_modules.terminal import quiet_lightning
-from torchmc.extras import require
-
-HELD_OUT = ("calibration", "validation", "test")
-NETWORK = "network"
-CONSTANT = "constant"
-# The paper's scikit-learn models, with the settings that it never varies.
-ESTIMATORS: dict[str, tuple[str, dict[str, Any]]] = {
-    "decision_tree": ("sklearn.tree.DecisionTreeClassifier", {}),
-    "random_forest": ("sklearn.ensemble.RandomForestClassifier", {"n_estimators": 100}),
-    "logistic_regression": ("sklearn.linear_model.LogisticRegression", {"max_iter": 5000}),
-    "svm": ("sklearn.linear_model.SGDClassifier", {"loss": "hinge", "max_iter": 1000}),
-    "naive_bayes": ("sklearn.naive_bayes.GaussianNB", {}),
-}
+from lightning_modules.models.classifier import is_image_backbone
+from lightning_modules.study.training import CONSTANT, ESTIMATORS, NETWORK, resolve
 
 
-def resolve(import_path: str) -> Any:
-    try:
-        return pkgutil.resolve_name(import_path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"{import_path!r} is not {NETWORK}, {', '.join(ESTIMATORS)} or something that can be "
-            f"imported ({error})."
-        ) from error
+@dataclass
+class BaseModel:
+    """How to build one base model.
+
+    Args:
+        kind: ``network``, one of the paper's five scikit-learn models, or the import path of any
+            class with scikit-learn's interface. Defaults to the model's name.
+        settings: Its constructor's arguments. A network takes those of ``Classifier``, and
+            ``epochs`` and ``batch_size``.
+        with_calibration: Settings that differ when rows are held out for calibration.
+        search: The values that ``--search`` tries for each setting.
+    """
+
+    kind: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    with_calibration: dict[str, Any] = field(default_factory=dict)
+    search: dict[str, list[Any]] = field(default_factory=dict)
+
+    def recipe(self, fraction: float, seed: int, **overrides: Any) -> "Recipe":
+        if fraction == 1:  # no rows are left to train on, so every model is the same
+            return Recipe(CONSTANT, {}, 1.0, seed)
+        settings = self.settings | (self.with_calibration if fraction > 0 else {}) | overrides
+        return Recipe(str(self.kind), settings, float(fraction), seed)
+
+    def search_grid(self) -> list[dict[str, Any]]:
+        """Every combination of the values in ``search``.
+
+        >>> BaseModel(search={"C": [1, 2], "tol": [0.1]}).search_grid()
+        [{'C': 1, 'tol': 0.1}, {'C': 2, 'tol': 0.1}]
+        """
+        combinations = product(*self.search.values())
+        return [dict(zip(self.search, values, strict=True)) for values in combinations]
 
 
-def check_settings(kind: str, names: list[str], data: GroupedDataModule) -> None:
-    """Refuse a kind of model that does not suit ``data``, or a setting that it does not have."""
-    if kind == NETWORK:
-        known = {*inspect.signature(Classifier).parameters, "epochs", "batch_size"} - {*FROM_DATA}
-    else:
-        require("sklearn.pipeline", "study")
-        if not data.is_table:
-            raise ValueError(f"{kind} needs a table, which {type(data).__name__} is not.")
-        parameters = inspect.signature(resolve(ESTIMATORS.get(kind, (kind,))[0])).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        known = set(names if takes_any else parameters)
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(
-            f"{kind} has no setting {unknown[0]!r}; it has {', '.join(sorted(known))}."
-        )
+class Recipe(NamedTuple):
+    """One base model on one split of the rows."""
+
+    kind: str
+    settings: dict[str, Any]
+    fraction: float
+    seed: int
+
+    def key(self, fingerprint: str) -> dict[str, Any]:
+        """All that its predictions depend on, given its data's fingerprint."""
+        key = {"data": fingerprint, **self._asdict()}
+        backbone = self.settings.get("backbone", "mlp")
+        if self.kind not in (CONSTANT, NETWORK, *ESTIMATORS):
+            key["code"] = _defining_code(self.kind)
+        elif self.kind == NETWORK and ":" in backbone:
+            key["code"] = _defining_code(backbone)
+        elif self.kind == NETWORK and is_image_backbone(backbone):
+            # Stored predictions whose key has no such setting were made with ImageNet's.
+            settings = {"preprocessing": "own"} | self.settings
+            if settings["preprocessing"] == "imagenet":
+                del settings["preprocessing"]
+            key["settings"] = settings
+        return key
 
 
-def predict_held_out(
-    kind: str, settings: dict[str, Any], data: GroupedDataModule
-) -> dict[str, Tensor]:
-    """Train on the training rows; return float64 ``(n,)`` logits for each of the other splits."""
-    logits = {name: torch.zeros(len(getattr(data.splits, name))) for name in HELD_OUT}
-    if kind != CONSTANT:
-        splits = [name for name in HELD_OUT if len(logits[name])]
-        if kind == NETWORK:
-            predictions = _network_logits(dict(settings), data, splits)
-        else:
-            predictions = _estimator_logits(kind, settings, data, splits)
-        logits.update(zip(splits, predictions, strict=True))
-    return {name: values.double() for name, values in logits.items()}
+def hash_files(paths: list[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 
-def _estimator_logits(
-    kind: str, settings: dict[str, Any], data: GroupedDataModule, splits: list[str]
-) -> list[Tensor]:
-    pipeline = require("sklearn.pipeline", "study")
-    path, fixed = ESTIMATORS.get(kind, (kind, {}))
-    estimator = resolve(path)(**fixed | settings)
-    if getattr(estimator, "random_state", 0) is None:
-        estimator.random_state = data.split_seed
-    if kind == "svm":
-        scaler = require("sklearn.preprocessing", "study").StandardScaler()
-        estimator = pipeline.make_pipeline(scaler, estimator)
-
-    def features(split: str) -> Any:
-        return torch.as_tensor(data.inputs(getattr(data.splits, split))).double().numpy()
-
-    def probabilities(split: str) -> Any:
-        if hasattr(estimator, "predict_proba"):
-            return estimator.predict_proba(features(split))[:, 1]
-        return estimator.predict(features(split))
-
-    estimator.fit(features("train"), data.target[data.splits.train].numpy())
-    return [torch.tensor(probabilities(split), dtype=torch.float64).logit() for split in splits]
-
-
-def _network_logits(
-    settings: dict[str, Any], data: GroupedDataModule, splits: list[str]
-) -> list[Tensor]:
-    epochs = settings.pop("epochs", 10)
-    data.batch_size = settings.pop("batch_size", data.batch_size)
-    torch.manual_seed(data.split_seed)
-    model = Classifier(**settings, **{name: getattr(data, name) for name in FROM_DATA})
-    with tempfile.TemporaryDirectory() as folder, quiet_lightning():
-        trainer = Trainer(
-            max_epochs=epochs,
-            accelerator=default_device(),
-            devices=1,
-            callbacks=keep_best_epoch(folder),
-            logger=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            num_sanity_val_steps=0,
-        )
-        trainer.fit(model, data.loader("train"), data.loader("validation"))
-        outputs: list[Any] = [
-            trainer.predict(model, data.loader(split), ckpt_path="best") for split in splits
-        ]
-    return [torch.cat(batches).double().diff()[:, 0] for batches in outputs]
+def _defining_code(import_path: str) -> str:
+    """A hash of the file that defines a user's model, so that editing it counts as a change."""
+    return hash_files([Path(inspect.getfile(resolve(import_path)))])

@@ -2,8 +2,8 @@
 
 from jsonargparse import ArgumentParser
 
-from lightning_modules.study.runner import Study
-from lightning_modules.terminal import one_line_errors
+from lightning_modules.quiet import one_line_errors
+from lightning_modules.study.study import Study
 
 COMMAND = "torchmc-study"
 SHOWN = ["model", "method", "fraction", "max_smece", "noise_floor", "accuracy", "log_loss"]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import torchmc
 from lightning_modules.models.classifier import default_device
-from lightning_modules.study.cells import hash_files
+from lightning_modules.study.base_models import hash_files
 from torchmc._errors.tally import worst
 from torchmc.functional import noise_floor
 
@@ -20,7 +20,7 @@ METHODS = {
     "IsotonicRegression": "Isotonic",
     "GroupSplines": "GroupSplines",
 }
-Rows = tuple[Tensor, Tensor, Tensor]  # logits, target, groups
+LabelledLogits = tuple[Tensor, Tensor, Tensor]  # logits, target, groups
 
 
 class Candidate(NamedTuple):
@@ -41,7 +41,9 @@ def code_version() -> str:
     return hash_files([Path(__file__), *Path(torchmc.__file__).parent.rglob("*.py")])
 
 
-def _sweep(heads: list[torchmc.Head], rows: dict[str, Rows]) -> tuple[torchmc.Sweep, Rows]:
+def _sweep(
+    heads: list[torchmc.Head], rows: dict[str, LabelledLogits]
+) -> tuple[torchmc.Sweep, LabelledLogits]:
     device = default_device()
     calibration, validation, test = (
         (logits.to(device), target.to(device), groups.to(device))
@@ -53,14 +55,14 @@ def _sweep(heads: list[torchmc.Head], rows: dict[str, Rows]) -> tuple[torchmc.Sw
     ), test
 
 
-def score(heads: list[torchmc.Head], rows: dict[str, Rows]) -> dict[str, Tensor]:
+def score(heads: list[torchmc.Head], rows: dict[str, LabelledLogits]) -> dict[str, Tensor]:
     """Each metric as an ``(H,)`` tensor: on test rows, and as ``val_...``."""
     sweep, test = _sweep(heads, rows)
     scores = sweep.score(test) | {f"val_{name}": values for name, values in sweep.scores.items()}
     return {name: values.cpu() for name, values in scores.items()}
 
 
-def worst_group_floor(head: torchmc.Head, rows: dict[str, Rows]) -> dict[str, Tensor]:
+def worst_group_floor(head: torchmc.Head, rows: dict[str, LabelledLogits]) -> dict[str, Tensor]:
     """The worst-group test smECE that ``head`` would score if it were perfectly calibrated."""
     sweep, (logits, _, groups) = _sweep([head], rows)
     simulated = noise_floor(sweep.heads[0](logits, groups), groups)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_modules import data as datasets
-from lightning_modules.data.splits import split_rows
+from lightning_modules.data.splits import four_way_split
 from tests.lightning_modules.layouts import ROWS
 
 WHITE = (1 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
@@ -16,7 +16,7 @@ def sizes(data):
 
 
 def test_splits_equal_the_papers():
-    splits = split_rows(30_000, 0.4, seed=15)
+    splits = four_way_split(30_000, 0.4, seed=15)
     assert splits.test[:3].tolist() == [6, 7, 17]
     assert splits.validation[:3].tolist() == [21, 23, 25]
     assert splits.calibration[:3].tolist() == [0, 2, 8]
@@ -25,9 +25,9 @@ def test_splits_equal_the_papers():
 @pytest.mark.parametrize("fraction", [0, 0.01, 0.4, 1])
 @pytest.mark.parametrize("seed", [15, 25])
 def test_each_row_is_in_one_split_and_the_test_rows_never_change(fraction, seed):
-    splits = split_rows(1003, fraction, seed)
+    splits = four_way_split(1003, fraction, seed)
     assert sorted(np.concatenate(splits)) == list(range(1003))
-    assert splits.test.tolist() == split_rows(1003, 0.2, 55).test.tolist()
+    assert splits.test.tolist() == four_way_split(1003, 0.2, 55).test.tolist()
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_each_row_is_in_one_split_and_the_test_rows_never_change(fraction, seed)
 )
 def test_impossible_splits_are_refused(rows, fraction, cause):
     with pytest.raises(ValueError, match=cause):
-        split_rows(rows, fraction, 15)
+        four_way_split(rows, fraction, 15)
 
 
 def test_loaders_serve_their_own_rows_and_only_training_drops_any(small_data):

@@ -127,7 +127,7 @@ def test_a_checkpoint_keeps_the_preprocessing_that_trained_it(vit, tmp_path, pre
 
 def test_stored_predictions_are_found_only_for_the_preprocessing_that_made_them():
     def stored_as(**settings):
-        return BaseModel("network", settings).cell(0.4, 15).key("data")["settings"]
+        return BaseModel("network", settings).recipe(0.4, 15).key("data")["settings"]
 
     stored = {"backbone": "resnet50"}
     assert stored_as(**stored, preprocessing="imagenet") == stored

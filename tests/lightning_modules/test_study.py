@@ -18,10 +18,10 @@ from sklearn.linear_model import LogisticRegression
 import torchmc
 from lightning_modules.data import QMNIST, Table, TextFile
 from lightning_modules.study import BaseModel, Study, figures, main, scoring
-from lightning_modules.study.base_models import ESTIMATORS, predict_held_out
 from lightning_modules.study.command import build_study
 from lightning_modules.study.store import Store
 from lightning_modules.study.summary import METRICS, VALIDATION, summarize
+from lightning_modules.study.training import ESTIMATORS, predict_held_out
 
 ROOT = Path(__file__).parents[2]
 STUDIES = sorted(ROOT.glob("configs/**/study.yaml"))
@@ -283,11 +283,11 @@ def test_every_study_builds_and_agrees_with_its_training_configs(config, small_d
                 "epochs": alone["trainer"]["max_epochs"],
                 "batch_size": alone["data"]["init_args"]["batch_size"],
             }
-            in_study = {"backbone": "mlp"} | model.cell(0.4, 15).settings
+            in_study = {"backbone": "mlp"} | model.recipe(0.4, 15).settings
             assert in_study == alone["model"] | sizes
 
 
 def test_predictions_stored_in_format_1_are_still_found():
-    key = BaseModel("svm", {"alpha": 0.01}).cell(0.4, 15).key("simulated")
+    key = BaseModel("svm", {"alpha": 0.01}).recipe(0.4, 15).key("simulated")
     record = Store(Path(__file__).parent / "format_1").get(key)
     assert (record.tensors["test"].tolist(), record.seconds) == ([-1.5, 2.0], 3.0)

@@ -14,11 +14,11 @@ import torch
 
 from lightning_modules.data import GroupedDataModule
 from lightning_modules.study import figures, scoring
-from lightning_modules.study.base_models import check_settings, predict_held_out
-from lightning_modules.study.cells import BaseModel, Cell
+from lightning_modules.study.base_models import BaseModel, Recipe
 from lightning_modules.study.jobs import Job, Runner
 from lightning_modules.study.store import FORMAT_VERSION, Record, Store, check_version
 from lightning_modules.study.summary import RULES, summarize
+from lightning_modules.study.training import check_settings, predict_held_out
 from torchmc.files import replacing
 from torchmc.tables import write_results
 
@@ -87,7 +87,7 @@ class Study:
         self.check()
         tables = {"search.csv": self._search()} if self.search else {}
         cells = {
-            Place(name, fraction, seed): model.cell(fraction, seed)
+            Place(name, fraction, seed): model.recipe(fraction, seed)
             for name, model in self.models.items()
             for fraction in self.fractions
             for seed in self.seeds
@@ -117,8 +117,8 @@ class Study:
             names = [*model.settings, *model.with_calibration, *model.search]
             check_settings(str(model.kind), names, self.data)
 
-    def _train(self, title: str, cells: list[Cell]) -> list[Record]:
-        def arguments(cell: Cell) -> tuple[Any, ...]:
+    def _train(self, title: str, cells: list[Recipe]) -> list[Record]:
+        def arguments(cell: Recipe) -> tuple[Any, ...]:
             return cell.kind, cell.settings, self.data.resplit(cell.fraction, cell.seed)
 
         jobs = [
@@ -128,7 +128,7 @@ class Study:
         return self.runner.run(title, Store(self.out / "predictions"), jobs)
 
     def _post_process(
-        self, cells: dict[Place, Cell], trained: dict[Place, Record]
+        self, cells: dict[Place, Recipe], trained: dict[Place, Record]
     ) -> tuple[pd.DataFrame, list[Record]]:
         """A row for each head on each cell; without calibration rows, for the raw model only."""
         tried = {at: self.candidates if at.fraction else self.candidates[:1] for at in cells}
@@ -147,7 +147,7 @@ class Study:
         return pd.DataFrame(runs), scored
 
     def _noise_floors(
-        self, summary: pd.DataFrame, cells: dict[Place, Cell], trained: dict[Place, Record]
+        self, summary: pd.DataFrame, cells: dict[Place, Recipe], trained: dict[Place, Record]
     ) -> tuple[list[float], list[Record]]:
         """The mean floor over the seeds for each row of ``summary``."""
         heads = {repr(head): head for _, head in self.candidates}
@@ -160,7 +160,7 @@ class Study:
         by_seed = torch.stack([record.tensors["noise_floor"] for record in floors])
         return by_seed.view(len(summary), -1).mean(1).tolist(), floors
 
-    def _rows(self, cell: Cell, predictions: Record) -> dict[str, scoring.Rows]:
+    def _rows(self, cell: Recipe, predictions: Record) -> dict[str, scoring.LabelledLogits]:
         splits = self.data.resplit(cell.fraction, cell.seed).splits._asdict()
         return {
             name: (logits, self.data.target[splits[name]], self.data.membership[splits[name]])
@@ -172,7 +172,7 @@ class Study:
         groups = hashlib.sha256(self.data.membership.numpy().tobytes()).hexdigest()
         return {"groups": groups, "scoring": scoring.code_version()}
 
-    def _on_predictions(self, cell: Cell, predictions: Record, function: Any, first: Any) -> Job:
+    def _on_predictions(self, cell: Recipe, predictions: Record, function: Any, first: Any) -> Job:
         """The job ``function(first, rows)``, keyed by the very logits that it is given."""
         logits = torch.cat([values for _, values in sorted(predictions.tensors.items())])
         key = cell.key(self.data.fingerprint) | self._scoring_key
@@ -186,7 +186,7 @@ class Study:
         trials = []
         for name, model in list(self.models.items()):
             for fraction in sorted(needed) if model.search else ():
-                tried = [(self._accuracy(name, model, fraction, c), c) for c in model.candidates()]
+                tried = [(self._accuracy(name, model, fraction, c), c) for c in model.search_grid()]
                 _, winner = max(tried, key=lambda trial: trial[0])
                 field = SEARCHED[fraction]
                 chosen = {field: getattr(model, field) | winner}
@@ -196,7 +196,7 @@ class Study:
         return pd.DataFrame(trials, columns=columns)
 
     def _accuracy(self, name: str, model: BaseModel, fraction: float, settings: Any) -> float:
-        cells = [model.cell(fraction, seed, **settings) for seed in self.seeds]
+        cells = [model.recipe(fraction, seed, **settings) for seed in self.seeds]
         records = self._train(f"{name} at fraction {fraction:g} with {settings}", cells)
         rows = [self._rows(*pair)["validation"] for pair in zip(cells, records, strict=True)]
         right = torch.cat([(logits > 0) == target for logits, target, _ in rows])
