@@ -1,18 +1,9 @@
-"""What the two commands do to keep the terminal readable."""
+"""Keep Lightning from filling the terminal."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-
-@contextmanager
-def one_line_errors(command: str) -> Iterator[None]:
-    """Exit with the message of a missing file, a missing extra or a bad value."""
-    try:
-        yield
-    except (OSError, ModuleNotFoundError, ValueError) as error:
-        raise SystemExit(f"{command}: {error}") from error
 
 
 @contextmanager

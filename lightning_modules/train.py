@@ -19,8 +19,9 @@ from lightning_modules.models.classifier import (
     default_device,
     keep_best_epoch,
 )
-from lightning_modules.quiet import one_line_errors, quiet_lightning
+from lightning_modules.quiet import quiet_lightning
 from torchmc import CalibrationCallback, Head
+from torchmc.command import one_line_errors
 from torchmc.files import replacing
 from torchmc.plots import plot_before_after
 

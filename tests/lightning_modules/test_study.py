@@ -264,10 +264,11 @@ def test_a_mistake_is_refused_before_any_work(work, settings, cause):
 
 
 @pytest.mark.parametrize("package", ["joblib", "sklearn.pipeline"])
-def test_a_missing_extra_is_named(work, monkeypatch, package):
+def test_a_missing_extra_is_named(work, monkeypatch, capsys, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(SystemExit, match="'study' extra"):
+    with pytest.raises(SystemExit, match=r"^2$"):
         main([f"--config={ROOT}/configs/own/study.yaml"])
+    assert re.fullmatch("torchmc-study: error: .*'study' extra.*\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("config", STUDIES, ids=lambda path: path.parent.name)

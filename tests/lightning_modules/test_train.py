@@ -1,5 +1,6 @@
 """``torchmc-train`` as a user runs it, and every config."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -147,8 +148,11 @@ def test_a_list_of_heads_is_chosen_from_and_training_resumes(small_data):
         (f"--config={ROOT}/configs/qmnist/resnet50.yaml", "'vision' extra"),
     ],
 )
-def test_a_mistake_ends_in_one_line_before_training(small_data, monkeypatch, argument, cause):
+def test_a_mistake_ends_in_one_line_before_training(
+    small_data, monkeypatch, capsys, argument, cause
+):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(SystemExit, match=f"^torchmc-train: .*{cause}.*$"):
+    with pytest.raises(SystemExit, match=r"^2$"):
         main([f"--config={ROOT}/configs/own/table.yaml", argument])
+    assert re.fullmatch(f"torchmc-train: error: .*{cause}.*\n", capsys.readouterr().err)
     assert not RUN.exists()
