@@ -5,12 +5,12 @@ from argparse import Namespace
 from itertools import chain, takewhile
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from torchmc.groups.columns import NO_NUMBER, Level, as_level
+from torchmc.groups.columns import NO_NUMBER, Level
 from torchmc.tables import Table, TableError
+from torchmc.tables.classes import class_name, class_numbers, distinct_labels
 from torchmc.tables.numbers import numbers
 
 _WORDS = {
@@ -47,32 +47,27 @@ def missing_labels(table: Table, options: Namespace) -> np.ndarray:
     levels, codes = _levels(table, options.label)
     named = [options.positive, *options.classes, *chain(*_namings(options.score))]
     # Beside --positive, a word such as "none" or "-" may well be the other label.
-    marks = {_caseless(mark) for mark in NO_NUMBER} - set(map(_caseless, named))
-    others = {_caseless(level) for level in levels} - {None, _caseless(options.positive)}
+    marks = {class_name(mark) for mark in NO_NUMBER} - set(map(class_name, named))
+    others = {class_name(level) for level in levels} - {None, class_name(options.positive)}
     if options.positive is not None and len(others) == 1:
         marks &= {"na", "n/a", "#n/a", "nan", "null", "\\n"}
-    return np.array([level is None or _caseless(level) in marks for level in levels])[codes]
+    return np.array([level is None or class_name(level) in marks for level in levels])[codes]
 
 
 def _levels(table: Table, name: str) -> tuple[list[Level], np.ndarray]:
-    """A label column's distinct values, and the index among them of each row's."""
-    cells = table.cells[name]
-    if pa.types.is_nested(cells.type):
-        raise TableError(table.path, "a label is a single value, not a list", column=name)
-    codes, values = cells.to_pandas(strings_to_categorical=True).factorize(use_na_sentinel=False)
-    return [as_level(value) for value in values], codes
+    return distinct_labels(table.path, name, table.cells[name])
 
 
 def _is_positive(table: Table, name: str, positive: str) -> np.ndarray:
     levels, codes = _levels(table, name)
-    spelled = [_caseless(level) for level in levels]
-    if _caseless(positive) not in spelled:
+    spelled = [class_name(level) for level in levels]
+    if class_name(positive) not in spelled:
         problem = f"no label is {positive!r}; the first few are {levels[:5]}"
         raise TableError(table.path, problem, column=name)
-    is_positive = np.array([label == _caseless(positive) for label in spelled])
+    is_positive = np.array([label == class_name(positive) for label in spelled])
     # The commonest other label is the negative one. A third is a slip, or a missing label.
     sizes = np.bincount(codes) * ~is_positive * [level is not None for level in levels]
-    negative = spelled[sizes.argmax()] if sizes.any() else _caseless(positive)
+    negative = spelled[sizes.argmax()] if sizes.any() else class_name(positive)
     known = is_positive | [label == negative for label in spelled]
     table.require(name, known[codes], f"{positive!r} or one other label, here {negative!r}")
     return is_positive[codes].astype(float)
@@ -82,13 +77,12 @@ def _class_indices(table: Table, name: str, scores: list[str], classes: list[str
     if classes and len(classes) != len(scores):
         raise ValueError(f"--classes names {len(classes)} labels for {len(scores)} score columns")
     levels, codes = _levels(table, name)
-    spelled = [_caseless(level) for level in levels]
+    spelled = [class_name(level) for level in levels]
     namings = [classes] if classes else _namings(scores)
-    labels = max(namings, key=lambda naming: len(set(map(_caseless, naming)) & set(spelled)))
-    places = {_caseless(label): index for index, label in enumerate(labels)}
-    if len(places) < len(scores):
+    labels = max(namings, key=lambda naming: len(set(map(class_name, naming)) & set(spelled)))
+    if len(set(map(class_name, labels))) < len(scores):
         raise ValueError(f"two score columns stand for the same class: {labels}")
-    indices = np.array([places.get(label, -1) for label in spelled])[codes]
+    indices = class_numbers(levels, labels)[codes]
     expected = f"one of the classes {', '.join(labels):.200}; name others with --classes"
     table.require(name, indices >= 0, expected)
     return indices
@@ -100,8 +94,3 @@ def _namings(scores: list[str]) -> list[list[str]]:
     # In p_cat and p_cow the prefix is "p_"; in p0 and p1 it is "p".
     prefixes = ("", re.sub(r"[^\W_]*$", "", start), start.rstrip("0123456789"))
     return [[score.removeprefix(prefix) for score in scores] for prefix in prefixes]
-
-
-def _caseless(label: object) -> Level:
-    level = as_level(label)
-    return level.casefold() if isinstance(level, str) else level
