@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from functools import cached_property, partial
 from io import BytesIO
+from operator import getitem
 from typing import Any
 from zipfile import ZipFile
 
@@ -15,10 +16,6 @@ from lightning_modules.data.base import GroupedDataModule, InputReader
 from lightning_modules.data.sources import data_folder, fetch
 
 UCI = "https://archive.ics.uci.edu/static/public"
-
-
-def _read_features(features: Tensor, rows: np.ndarray) -> Tensor:
-    return features[rows]
 
 
 class TabularDataModule(GroupedDataModule):
@@ -41,7 +38,7 @@ class TabularDataModule(GroupedDataModule):
 
     @property
     def inputs(self) -> InputReader:
-        return partial(_read_features, self.features)
+        return partial(getitem, self.features)
 
     def describe_inputs(self) -> bytes:
         return self.features.numpy().tobytes()

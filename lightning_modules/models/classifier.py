@@ -143,10 +143,7 @@ class Classifier(LightningModule):
             group["lr"] = self.rates[min(self.current_epoch, len(self.rates) - 1)]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        settings: dict[str, Any] = {
-            "lr": self.rates[0],
-            "weight_decay": self.hparams["weight_decay"],
-        }
+        settings = {"lr": self.rates[0], "weight_decay": self.hparams["weight_decay"]}
         if self.hparams["optimizer"] == "sgd":
             return torch.optim.SGD(self.parameters(), momentum=self.hparams["momentum"], **settings)
         # Fusing halves a small network's step on a CPU; elsewhere it rules out gradient clipping.

@@ -70,10 +70,6 @@ class Recipe(NamedTuple):
         return key
 
 
-def hash_files(paths: list[Path]) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
 def _defining_code(import_path: str) -> str:
     """A hash of the file that defines a user's model, so that editing it counts as a change."""
-    return hash_files([Path(inspect.getfile(resolve(import_path)))])
+    return hashlib.sha256(Path(inspect.getfile(resolve(import_path))).read_bytes()).hexdigest()

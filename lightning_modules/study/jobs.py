@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,27 +25,24 @@ def _timed(key: dict[str, Any], function: Any, arguments: Any) -> tuple[dict[str
     return key, Record(tensors, time.perf_counter() - clock, time.process_time() - cpu)
 
 
-@dataclass
-class Runner:
-    """Runs jobs through joblib. Only this process writes, so workers need no shared disk."""
+def run_jobs(
+    title: str, store: Store, jobs: Sequence[Job], workers: int, backend: str | None
+) -> list[Record]:
+    """Each job's record. One that finishes is on disk before the next is waited for.
 
-    jobs: int
-    backend: str | None
-
-    def run(self, title: str, store: Store, jobs: Sequence[Job]) -> list[Record]:
-        """Each job's record. One that finishes is on disk before the next is waited for."""
-        joblib = require("joblib", "study")
-        distinct = {store.path(job.key): job for job in jobs}
-        records = {path: store.get(job.key) for path, job in distinct.items()}
-        missing = [job for path, job in distinct.items() if records[path] is None]
-        calls = (joblib.delayed(_timed)(job.key, job.function, job.arguments()) for job in missing)
-        parallel = joblib.Parallel(
-            self.jobs, self.backend, return_as="generator_unordered", batch_size=1, mmap_mode="c"
-        )
-        done = len(distinct) - len(missing)
-        with tqdm(desc=title, total=len(distinct), initial=done, unit="job") as progress:
-            for key, record in parallel(calls):
-                store.put(key, record)
-                records[store.path(key)] = record
-                progress.update()
-        return [record for job in jobs if (record := records[store.path(job.key)]) is not None]
+    Only this process writes, so joblib's workers need no shared disk.
+    """
+    joblib = require("joblib", "study")
+    distinct = {store.path(job.key): job for job in jobs}
+    records = {path: found for path, job in distinct.items() if (found := store.get(job.key))}
+    missing = [job for path, job in distinct.items() if path not in records]
+    calls = (joblib.delayed(_timed)(job.key, job.function, job.arguments()) for job in missing)
+    parallel = joblib.Parallel(
+        workers, backend, return_as="generator_unordered", batch_size=1, mmap_mode="c"
+    )
+    with tqdm(desc=title, total=len(distinct), initial=len(records), unit="job") as progress:
+        for key, record in parallel(calls):
+            store.put(key, record)
+            records[store.path(key)] = record
+            progress.update()
+    return [records[store.path(job.key)] for job in jobs]

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from torchmc.files import replacing
+from torchmc.files import check_version, replacing
 
 FORMAT_VERSION = 1
 
@@ -21,14 +21,6 @@ class Record(NamedTuple):
     tensors: dict[str, Tensor]
     seconds: float
     cpu_seconds: float
-
-
-def check_version(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this torchmc reads up to "
-            f"{FORMAT_VERSION}. Upgrade torchmc, or choose another --out."
-        )
 
 
 @dataclass(frozen=True)
@@ -42,11 +34,8 @@ class Store:
         return self.folder / f"{digest[:24]}.safetensors"
 
     def put(self, key: dict[str, Any], record: Record) -> None:
-        about = {
-            "format_version": FORMAT_VERSION,
-            "key": key,
-            "seconds": [record.seconds, record.cpu_seconds],
-        }
+        seconds = [record.seconds, record.cpu_seconds]
+        about = {"format_version": FORMAT_VERSION, "key": key, "seconds": seconds}
         tensors = {
             name: tensor.cpu().contiguous().clone() for name, tensor in record.tensors.items()
         }
@@ -59,7 +48,7 @@ class Store:
         try:
             with safe_open(path, "pt") as stored:
                 about = json.loads(stored.metadata()["torchmc"])
-                check_version(path, about["format_version"])
+                check_version(str(path), about["format_version"], FORMAT_VERSION)
                 names = stored.keys()
                 return Record({name: stored.get_tensor(name) for name in names}, *about["seconds"])
         except (FileNotFoundError, SafetensorError):

@@ -63,28 +63,25 @@ def predict_held_out(
     kind: str, settings: dict[str, Any], data: GroupedDataModule
 ) -> dict[str, Tensor]:
     """Train on the training rows; return float64 ``(n,)`` logits for each of the other splits."""
-    logits = {name: torch.zeros(len(getattr(data.splits, name))) for name in HELD_OUT}
-    if kind != CONSTANT:
-        splits = [name for name in HELD_OUT if len(logits[name])]
-        if kind == NETWORK:
-            predictions = _network_logits(dict(settings), data, splits)
-        else:
-            predictions = _estimator_logits(kind, settings, data, splits)
-        logits.update(zip(splits, predictions, strict=True))
-    return {name: values.double() for name, values in logits.items()}
+    logits = {name: torch.zeros(len(getattr(data.splits, name))).double() for name in HELD_OUT}
+    splits = [name for name in HELD_OUT if len(logits[name])]
+    if kind == CONSTANT:
+        return logits
+    if kind == NETWORK:
+        return logits | _network_logits(dict(settings), data, splits)
+    return logits | _estimator_logits(kind, settings, data, splits)
 
 
 def _estimator_logits(
     kind: str, settings: dict[str, Any], data: GroupedDataModule, splits: list[str]
-) -> list[Tensor]:
-    pipeline = require("sklearn.pipeline", "study")
+) -> dict[str, Tensor]:
     path, fixed = ESTIMATORS.get(kind, (kind, {}))
     estimator = resolve(path)(**fixed | settings)
     if getattr(estimator, "random_state", 0) is None:
         estimator.random_state = data.split_seed
     if kind == "svm":
         scaler = require("sklearn.preprocessing", "study").StandardScaler()
-        estimator = pipeline.make_pipeline(scaler, estimator)
+        estimator = require("sklearn.pipeline", "study").make_pipeline(scaler, estimator)
 
     def features(split: str) -> Any:
         return torch.as_tensor(data.inputs(getattr(data.splits, split))).double().numpy()
@@ -95,12 +92,12 @@ def _estimator_logits(
         return estimator.predict(features(split))
 
     estimator.fit(features("train"), data.target[data.splits.train].numpy())
-    return [torch.tensor(probabilities(split), dtype=torch.float64).logit() for split in splits]
+    return {name: torch.tensor(probabilities(name), dtype=torch.float64).logit() for name in splits}
 
 
 def _network_logits(
     settings: dict[str, Any], data: GroupedDataModule, splits: list[str]
-) -> list[Tensor]:
+) -> dict[str, Tensor]:
     epochs = settings.pop("epochs", 10)
     data.batch_size = settings.pop("batch_size", data.batch_size)
     torch.manual_seed(data.split_seed)
@@ -117,7 +114,7 @@ def _network_logits(
             num_sanity_val_steps=0,
         )
         trainer.fit(model, data.loader("train"), data.loader("validation"))
-        outputs: list[Any] = [
-            trainer.predict(model, data.loader(split), ckpt_path="best") for split in splits
-        ]
-    return [torch.cat(batches).double().diff()[:, 0] for batches in outputs]
+        outputs: dict[str, Any] = {
+            name: trainer.predict(model, data.loader(name), ckpt_path="best") for name in splits
+        }
+    return {name: torch.cat(batches).double().diff()[:, 0] for name, batches in outputs.items()}

@@ -44,7 +44,7 @@ def work(small_data, monkeypatch):
     """Makes studies quick, with two heads and blank figures, and counts the jobs that finish."""
     monkeypatch.setattr(torchmc, "paper_grid", lambda: [torchmc.PlattScaling()])
     for plot in ("plot_tradeoff", "plot_fractions"):
-        monkeypatch.setattr(figures, plot, lambda *_: Figure((1, 1)))
+        monkeypatch.setattr(f"{Study.__module__}.{plot}", lambda *_: Figure((1, 1)))
     done, put = [], Store.put
 
     def counted(store, key, record):
@@ -53,6 +53,19 @@ def work(small_data, monkeypatch):
 
     monkeypatch.setattr(Store, "put", counted)
     return done
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """A copy of torchmc's source, which a study takes for the installed one."""
+    source, copy = Path(torchmc.__file__).parent, tmp_path / "library"
+    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(torchmc, "__file__", str(copy / "__init__.py"))
+    return copy
+
+
+def edit(file):
+    file.write_bytes(file.read_bytes() + b"# edited")
 
 
 def test_the_command_writes_every_run_a_summary_and_figures(small_data, capsys):
@@ -154,11 +167,11 @@ def test_an_interrupted_study_resumes_to_the_same_result(work, monkeypatch):
         ("seed", 2, 2),
     ],
 )
-def test_a_change_redoes_exactly_what_depends_on_it(work, monkeypatch, change, trained, scored):
+def test_a_change_redoes_exactly_what_depends_on_it(work, library, change, trained, scored):
     study().run()
     work.clear()
     if change == "code":
-        monkeypatch.setattr(scoring, "code_version", lambda: "edited")
+        edit(max(library.rglob("*.py"), key=lambda file: len(file.parts)))
     changed = {
         "C": {"C": 0.01},
         "labels": {"data": table(classes=["yes", "no"])},
@@ -170,21 +183,30 @@ def test_a_change_redoes_exactly_what_depends_on_it(work, monkeypatch, change, t
     pd.testing.assert_frame_equal(resumed, study(out="fresh", **changed).run())
 
 
-def test_an_edit_anywhere_in_the_library_changes_the_code_version(tmp_path, monkeypatch):
-    library = shutil.copytree(Path(torchmc.__file__).parent, tmp_path / "library")
-    monkeypatch.setattr(torchmc, "__file__", str(library / "__init__.py"))
+def rename(file):
+    file.rename(file.with_suffix(".moved.py"))  # which keeps the files' order
+
+
+@pytest.mark.parametrize("change", [edit, rename, Path.unlink])
+def test_a_change_to_any_file_of_the_library_changes_the_code_version(library, change):
     files, versions = list(library.rglob("*.py")), {scoring.code_version()}
     for file in files:
-        file.write_bytes(file.read_bytes() + b"# edited")
+        change(file)
         versions.add(scoring.code_version())
     assert len(versions) == len(files) + 1
+
+
+def test_the_code_version_does_not_depend_on_where_the_library_is_installed(request):
+    installed = scoring.code_version()
+    request.getfixturevalue("library")
+    assert scoring.code_version() == installed
 
 
 def test_editing_your_own_model_trains_it_again(work, monkeypatch):
     source = "from sklearn.naive_bayes import GaussianNB\nclass Mine(GaussianNB): pass\n"
     monkeypatch.syspath_prepend(".")
-    for edit in ("", "", "# edited"):
-        Path("my_models.py").write_text(source + edit)
+    for ending in ("", "", "# edited"):
+        Path("my_models.py").write_text(source + ending)
         study(base_models={"mine": BaseModel("my_models.Mine")}, fractions=[0], seeds=[15]).run()
     del sys.modules["my_models"]
     assert work.count("train") == 2

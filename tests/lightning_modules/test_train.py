@@ -129,6 +129,14 @@ def test_every_config_builds_and_each_architecture_trains(config, small_data, ti
         assert logits.shape == (1, cli.datamodule.num_classes)
 
 
+def test_a_config_that_version_0_1_0_wrote_still_runs(small_data):
+    config = Path(__file__).parent / "config_of_0_1_0.yaml"
+    main([f"--config={config}"])
+    assert isinstance(torchmc.load(RUN / "head.safetensors"), torchmc.HKRR)
+    written = yaml.safe_load((RUN / "config.yaml").read_text())
+    assert written["data"] == yaml.safe_load(config.read_text())["data"]
+
+
 def test_a_list_of_heads_is_chosen_from_and_training_resumes(small_data):
     heads = "--head=[torchmc.PlattScaling, {class_path: torchmc.HKRR, init_args: {alpha: 0.1}}]"
     args = [f"--config={ROOT}/configs/own/table.yaml", QUIET]
