@@ -146,3 +146,12 @@ qmnist:
   Writers 350-499: {writer: {">=": 350, "<=": 499}}
   Writers 2350-2474: {writer: {">=": 2350, "<=": 2474}}
   Writers from 2475: {writer: {">=": 2475}}
+# The demo's population.
+simulated:
+  women: {sex: female}
+  men: {sex: male}
+  rural: {area: rural}
+  urban: {area: urban}
+  under 30: {age: {"<": 30}}
+  over 60: {age: {">": 60}}
+  newcomers: {newcomer: true}

@@ -1,13 +1,11 @@
 """A simulated population for the demo."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lightning_modules.data.tabular import TabularDataModule
-from torchmc import Groups
 
 PEOPLE = 400_000
 
@@ -25,6 +23,8 @@ class Simulated(TabularDataModule):
     Args:
         seed: Draws the population.
     """
+
+    name = "simulated"
 
     def __init__(self, seed: int = 0, calibration_fraction: float = 0.88, **kwargs: Any) -> None:
         super().__init__(calibration_fraction=calibration_fraction, **kwargs)
@@ -44,17 +44,3 @@ class Simulated(TabularDataModule):
 
     def encode(self, frame: pd.DataFrame) -> pd.DataFrame:
         return frame.filter(regex=r"^x\d")
-
-    @cached_property
-    def groups(self) -> Groups:
-        return Groups(
-            conditions={
-                "women": {"sex": "female"},
-                "men": {"sex": "male"},
-                "rural": {"area": "rural"},
-                "urban": {"area": "urban"},
-                "under 30": {"age": {"<": 30}},
-                "over 60": {"age": {">": 60}},
-                "newcomers": {"newcomer": True},
-            }
-        )

@@ -1,9 +1,8 @@
 """The paper's five tables, each read from its publisher's layout."""
 
 from abc import abstractmethod
-from functools import cached_property, partial
+from functools import cached_property
 from io import BytesIO
-from operator import getitem
 from typing import Any
 from zipfile import ZipFile
 
@@ -38,7 +37,7 @@ class TabularDataModule(GroupedDataModule):
 
     @property
     def inputs(self) -> InputReader:
-        return partial(getitem, self.features)
+        return self.features.__getitem__
 
     def describe_inputs(self) -> bytes:
         return self.features.numpy().tobytes()

@@ -21,7 +21,7 @@ MAX_LEVELS = 1000  # of one feature
 
 
 class FileDataModule(GroupedDataModule):
-    """Rows from a CSV, TSV, Parquet, JSON Lines or Excel file.
+    """Rows from a file in any format that ``torchmc.tables.read_table`` reads.
 
     Args:
         path: The file.
@@ -46,12 +46,7 @@ class FileDataModule(GroupedDataModule):
 
     def read_columns(self, names: Iterable[str] = (), *, others: bool = False) -> Any:
         """``read_labelled`` for the group columns, ``names`` and perhaps all others."""
-        named: list[str] = []
-        for argument in ("columns", "levels", "ranges", "quantiles"):
-            named += self.grouping.get(argument, ())
-        if conditions := self.grouping.get("conditions"):
-            named += Groups(conditions=conditions).columns
-        named += names
+        named = [*Groups(**self.grouping).columns, *names]
         rows = read_labelled(self.path, self.label, named, others=others, classes=self.classes)
         self.classes = rows.classes
         return rows

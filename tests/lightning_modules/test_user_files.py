@@ -71,6 +71,25 @@ def test_missing_numbers_are_marked_and_new_rows_are_encoded_alike(rows):
 
 
 @pytest.mark.parametrize(
+    ("values", "columns"),
+    [
+        (["1.5", "NA", "?"], ["x", "x is missing"]),
+        (["TRUE", "FALSE", "NA"], ["x", "x is missing"]),
+        (["007", "12", "NA"], ["x=12", "x=007", "x=NA"]),
+        (["1", "2", "many"], ["x=1", "x=2", "x=many"]),
+    ],
+)
+def test_marks_leave_a_column_numeric_but_codes_and_words_do_not(rows, values, columns):
+    rows = rows.assign(x=values * 200)
+    assert list(table(rows, features=["x"]).encode(rows)) == columns
+
+
+def test_a_word_among_a_new_rows_numbers_is_refused(rows):
+    with pytest.raises(ValueError, match="column 'income', row 1: 'high' is not a number"):
+        table(rows, features=["income"]).encode(pd.DataFrame({"income": ["3", "high"]}))
+
+
+@pytest.mark.parametrize(
     ("change", "settings", "cause"),
     [
         ({"outcome": ["yes", "no", None] * 200}, {}, "column 'outcome', row 4: found"),
