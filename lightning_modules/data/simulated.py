@@ -22,12 +22,17 @@ class Simulated(TabularDataModule):
 
     Args:
         seed: Draws the population.
+        calibration_fraction: 0.88 unless given.
     """
 
     name = "simulated"
 
-    def __init__(self, seed: int = 0, calibration_fraction: float = 0.88, **kwargs: Any) -> None:
-        super().__init__(calibration_fraction=calibration_fraction, **kwargs)
+    def __init__(
+        self, seed: int = 0, calibration_fraction: float | None = None, **kwargs: Any
+    ) -> None:
+        # This is torchmc-train's default module, so a default above would pass to any other.
+        fraction = 0.88 if calibration_fraction is None else calibration_fraction
+        super().__init__(calibration_fraction=fraction, **kwargs)
         self.seed = seed
 
     def read(self) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from lightning_modules import data as datasets
 
 MODULES = sorted(set(datasets.__all__) - {"GroupedDataModule"})
 SETTINGS = {
+    "Simulated": {"calibration_fraction": 0.4},
     "Table": {"path": "table.csv", "label": "outcome", "groups": ["sex"]},
     "TextFile": {"path": "table.csv", "text": "region", "label": "outcome", "groups": ["sex"]},
     "ImageFolder": {

@@ -129,6 +129,18 @@ def test_every_config_builds_and_each_architecture_trains(config, small_data, ti
         assert logits.shape == (1, cli.datamodule.num_classes)
 
 
+@pytest.mark.parametrize(
+    ("argument", "fraction"),
+    [
+        ("--data.max_rows=500", 0.88),
+        ("--data=BankMarketing", 0.4),
+        (f"--config={ROOT}/configs/own/table.yaml", 0.4),
+    ],
+)
+def test_only_the_demo_gets_the_demos_calibration_fraction(small_data, argument, fraction):
+    assert TrainCLI([argument]).datamodule.calibration_fraction == fraction
+
+
 def test_a_config_that_version_0_1_0_wrote_still_runs(small_data):
     config = Path(__file__).parent / "config_of_0_1_0.yaml"
     main([f"--config={config}"])
