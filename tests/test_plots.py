@@ -11,6 +11,7 @@ from matplotlib.colors import to_hex
 
 import torchmc
 from torchmc import plots
+from torchmc._figures.style import OFF
 
 NAMES = [r"$\oops$ 5$", "_hidden", "<b>=1</b>", "empty"]
 
@@ -68,7 +69,7 @@ def test_before_and_after_show_each_error_against_its_band(audits):
         assert [bar.get_width() for bar in axes.patches] == pytest.approx(
             [float(everyone.noise_ceiling), *audit.noise_ceiling[order].tolist()]
         )
-        red = [to_hex(colour) == plots.OFF for colour in dots.get_facecolors()]
+        red = [to_hex(colour) == OFF for colour in dots.get_facecolors()]
         assert red == [bool(everyone.flagged), *audit.flagged[order].tolist()]
 
 

@@ -15,7 +15,7 @@ class Simulated(TabularDataModule):
 
     The model sees eight measurements. Rural people run a higher risk than those suggest, the old a
     lower one, and for newcomers they say little. Averaged over everyone the errors cancel, so a
-    well-trained model is calibrated overall and wrong for these groups. Sex has no effect.
+    trained model is close overall and far off for these groups. Sex has no effect.
 
     Most people are kept for calibration: a head's own sampling error shows in an audit unless it
     had well more rows than the audit has.

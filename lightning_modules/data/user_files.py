@@ -14,8 +14,7 @@ from lightning_modules.data.images import ImageDataModule
 from lightning_modules.data.tabular import TabularDataModule
 from lightning_modules.data.texts import TextDataModule
 from torchmc import Groups
-from torchmc.tables import TableError
-from torchmc.tables.classes import read_labelled
+from torchmc.tables import TableError, read_labelled
 
 MAX_LEVELS = 1000  # of one feature
 

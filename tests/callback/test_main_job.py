@@ -151,7 +151,7 @@ def test_several_loaders_are_kept_apart():
         later = {f"{k}/dataloader_idx_1": v for k, v in raw_scalars(stage, second).items()}
         expected = raw_scalars(stage, first) | later
         assert floats(trainer.callback_metrics) == pytest.approx(expected, abs=1e-5)
-        assert results[1] == pytest.approx(later, abs=1e-5)
+        assert results == [{}, {}]  # Lightning would show each loader's scalars as the other's too
     assert list(callback.audits) == ["raw"]
     assert callback.audits["raw"].overall.count == 600
     callback.calibrate(trainer, Model(), [loader(first), loader(second)])

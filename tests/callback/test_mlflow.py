@@ -69,8 +69,8 @@ def test_several_loaders_and_oddly_named_callbacks_are_kept_apart(package, tmp_p
     callbacks = [CalibrationCallback(group_names=NAMES, name=name) for name in names]
     logger = mlflow_logger(tmp_path, package)
     trainer = trainer_for(*callbacks, package=package, logger=logger)
-    first, second = trainer.validate(Native(), [loader(rows()), loader(rows(seed=1))], None, False)
-    keys = stored(logger)
-    assert len(keys) == len(first) + len(second) + 1
-    assert keys["val/ece/group/rural"] == first["val/ece/group/rural"]
-    assert keys["dataloader_idx_1/val/ece/max"] == second["val/ece/max/dataloader_idx_1"]
+    trainer.validate(Native(), [loader(rows()), loader(rows(seed=1))], None, False)
+    keys, monitored = stored(logger), trainer.callback_metrics
+    assert len(keys) == len(monitored) + 1 == 121
+    assert keys["val/ece/group/rural"] == monitored["val/ece/group/rural"]
+    assert keys["dataloader_idx_1/val/ece/max"] == monitored["val/ece/max/dataloader_idx_1"]

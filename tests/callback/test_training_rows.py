@@ -134,7 +134,7 @@ def test_a_sampler_that_was_pointed_at_other_rows_is_accepted():
 
 
 def test_a_worker_s_tensors_are_known_by_their_values():
-    noted = pickle.loads(pickle.dumps(TrainingRows.of(weighted(FIRST), in_worker=True)))
-    assert noted.count_in(loader([column[280:] for column in rows()])) == 20
-    assert noted.count_in(loader([column[300:] for column in rows()])) == 0
-    assert noted.count_in(loader((rows()[0], *rows(seed=1)[1:]))) == 0
+    noted = pickle.loads(pickle.dumps(TrainingRows.of([weighted(FIRST)], in_worker=True)))
+    assert noted.count_in([loader([column[280:] for column in rows()])]) == 20
+    assert noted.count_in([loader([column[300:] for column in rows()])]) == 0
+    assert noted.count_in([loader((rows()[0], *rows(seed=1)[1:]))]) == 0

@@ -9,6 +9,7 @@ from multicalibration import MulticalibrationPredictor
 import torchmc as mc
 from tests.examples import miscalibrated
 from torchmc._ops import policy
+from torchmc.heads.base import fit_together
 
 
 def tenths(probs):
@@ -114,7 +115,7 @@ def test_hjz_follows_the_definition_on_two_class_weights(learner):
 @pytest.mark.parametrize(("adversary", "times"), [("hedge", 1), ("optimistic_hedge", 2)])
 def test_a_sampling_adversary_picks_signs_in_proportion_to_their_weights(adversary, times):
     heads = [mc.HJZ(adversary=adversary, rounds=1, n_bins=1, seed=seed) for seed in range(1000)]
-    mc.heads.fit_together(heads, [0.0], [0.51])
+    fit_together(heads, [0.0], [0.51])
     raised = np.mean([head(torch.zeros(1)).item() > 0.5 for head in heads])
     assert raised == pytest.approx(1 / (1 + math.exp(-90 * 0.01 * times)), abs=0.04)
 

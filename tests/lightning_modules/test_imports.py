@@ -26,7 +26,6 @@ PUBLIC = {
     "torchmc.files.check_version",
     "torchmc.files.replacing",
     "torchmc.tables.TableError",
-    "torchmc.tables.classes.read_labelled",
     "torchmc.tables.read_labelled",
     "torchmc.tables.read_table",
     "torchmc.tables.write_results",

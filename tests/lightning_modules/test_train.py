@@ -78,7 +78,8 @@ def test_the_demo_looks_calibrated_overall_but_needs_multicalibrating(
     assert "Verdict after: leave" in printed
     rows = {line.split()[0]: line for line in printed.splitlines() if line.strip()}
     assert rows["rural"].endswith("was off")
-    assert "off" not in rows["Everyone"] + rows["women"]
+    before = {name: float(rows[name].split()[5]) for name in ("rural", "women", "Everyone")}
+    assert max(before["women"], before["Everyone"]) < 0.025 < 0.1 < before["rural"]
     assert {"before.html", "after.html", "before_after.png"} < {path.name for path in RUN.iterdir()}
 
     # The checkpoint and the head are all that serving needs.

@@ -20,14 +20,15 @@ MAX_SIMULATIONS = 100_000
 _DRAWS, _DRAWS_PER_GROUP = 50_000, (250, 2000)
 # A draw is one of this many integers, plus as many. Read as floats, those keep their order.
 _CHANCES = 2**29
+_FLOOR_TO = 0.05  # how exactly, relatively, each simulation's smECE is solved
 _MESHES = 65, 257, NODES
+_SCORE_BITS, _HASH_BITS, _LABEL_BITS = 18, 32, 12  # of a row's key, from the top
 
 
 def in_canonical_order(rows: ProbRows) -> ProbRows:
     """The rows in an order that only their values decide, so that shuffling changes no draw.
 
-    From the top, a key is 18 bits of the score, 32 of a hash of the score, weight and groups, and
-    12 of the label.
+    Rows are sorted by score, then by a hash of their score, weight and groups, then by label.
     """
     odd = np.random.default_rng(0).integers(2**62, size=rows.groups.num_groups + 2) * 2 + 1
     mixers = torch.from_numpy(odd).to(rows.probs.device)
@@ -35,8 +36,9 @@ def in_canonical_order(rows: ProbRows) -> ProbRows:
     def key(of_groups: Tensor, score: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         mixed = of_groups + score.float().view(torch.int32) * mixers[:1]
         mixed += weight.float().view(torch.int32) * mixers[1:2]
-        identity = (mixed >> 32) & (2**32 - 1)
-        return (score * 2**18).long() << 44 | identity << 12 | (target * 4095).long()
+        key = (score * 2**_SCORE_BITS).long() << _HASH_BITS
+        key |= (mixed >> (64 - _HASH_BITS)) & (2**_HASH_BITS - 1)
+        return key << _LABEL_BITS | (target * (2**_LABEL_BITS - 1)).long()
 
     of_groups = rows.groups.sum_over_groups(mixers[2:])
     return rows.take(
@@ -75,6 +77,22 @@ class Draws:
                     yield square.flatten(1)[:, :left]
 
 
+def two_point(variance: Tensor, lean: Tensor) -> tuple[Tensor, Tensor]:
+    """The chance c <= 1/2 and jump j for which ``j (Bernoulli(c) - c)`` has these moments.
+
+    ``lean`` is the third moment of label minus score over its variance. The draw is of score minus
+    label, so a positive lean is a jump down. Such a draw has variance ``j**2 c (1 - c)`` and skew
+    ``s = (1 - 2 c) / sqrt(c (1 - c))``. With ``r = sqrt(4 + s**2)`` that gives
+    ``c (1 - c) = 1 / r**2``, so ``|j| = r sqrt(variance)`` and ``c = 2 / (r (r + |s|))``.
+
+    >>> [round(x.item(), 4) for x in two_point(torch.tensor(0.1 * 0.9), torch.tensor(1 - 0.2))]
+    [0.1, -1.0]
+    """
+    skew = lean / variance.sqrt()
+    root = (4 + skew.square()).sqrt()
+    return 2 / (root * (root + skew.abs())), variance.sqrt() * root * torch.where(skew < 0, 1, -1)
+
+
 class CalibratedLabels:
     """Residuals that have the given noise, summed by group and mesh node.
 
@@ -88,12 +106,9 @@ class CalibratedLabels:
         by_score = rows.probs[chosen].argsort(stable=True)
         chosen, share = chosen[by_score], share[by_score]
         self.probs, variance = rows.probs[chosen], noise.of_rows[chosen] * share
-        skew = noise.lean[chosen] / variance.sqrt()
-        root = (4 + skew.square()).sqrt()
-        chance = 2 / (root * (root + skew.abs()))  # of the rarer outcome
+        chance, self.jump = two_point(variance, noise.lean[chosen])
         bar = (chance * _CHANCES).round_().int()[:, None]
         self.bar, self.chance = (bar + _CHANCES).view(torch.float32), bar.float() / _CHANCES
-        self.jump = variance.sqrt() * root * torch.where(skew < 0, 1, -1)
 
         groups = rows.groups.take(chosen)
         self.scale = (noise.variance / groups.totals(variance.__getitem__)).sqrt() / self.total
@@ -150,7 +165,7 @@ class CalibratedLabels:
             order += (groups := (mesh == kind).nonzero()[:, 0].tolist())
             node = nearest_node(self.probs, _MESHES[kind])
             batches = self.residuals(simulations, node, _MESHES[kind], groups)
-            errors.append(torch.cat([smooth_error(r.permute(2, 0, 1), 0.05) for r in batches]))
+            errors.append(torch.cat([smooth_error(r.permute(2, 0, 1), _FLOOR_TO) for r in batches]))
         place = torch.tensor(order, device=HOST).argsort().to(self.total.device)
         return torch.cat(errors, 1).index_select(1, place).masked_fill(self.total == 0, math.nan)
 

@@ -16,6 +16,7 @@ class Task:
     says_yes_above = 0.5
     axes = "Predicted probability", "Observed rate"
     error = "Calibration error"
+    scored = "the probability of label 1"
     failures = "negatives"
     note = ""  # what a reader of any figure must be told
 
@@ -47,6 +48,7 @@ class _TopLabel(Task):
     says_yes_above = -1.0  # the predicted class never changes, whatever its confidence
     axes = "Top-label confidence", "Accuracy"
     error = "Top-label calibration error"
+    scored = "the confidence in the top label"
     failures = "mistakes"
     note = "All figures are for top-label confidence: is the predicted class right?"
 

@@ -1,4 +1,23 @@
-"""The game dynamics of Haghtalab, Jordan and Zhao (2023): an adversary against a learner."""
+"""The game dynamics of Haghtalab, Jordan and Zhao (2023): an adversary against a learner.
+
+An action a is a direction d = +-1, a group and a bin of the current probability p. In round t its
+gain is ``g_t(a) = d * mean(weight * (y - p) * [row is in that group and bin])``.
+
+The adversary picks an action (arXiv 2302.10863):
+
+- best response: that of the largest gain;
+- Hedge: one in proportion to its weight, whose log grows by ``r g_t`` in each round, with
+  ``r = 50 adversary_decay**t``;
+- optimistic Hedge: the same with ``r (2 g_t - g_(t-1))``.
+
+The learner has a weight for each label in each row, so a logit. With ``e = decay**t`` it moves
+the chosen rows by:
+
+- Hedge: ``e d / 2`` in the logit;
+- optimistic Hedge: ``e (d - d_last / 2)``, where ``d_last`` is the row's last direction;
+- Prod: ``log((1 - e (1 - d) / 2) / (1 - e / 2))``;
+- gradient descent: ``e d / 4`` in the probability, which is then kept in [0, 1].
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +31,14 @@ from torchmc._ops.cells import EDGE_SLACK, bin_index
 from torchmc._ops.membership import as_bytes
 from torchmc._ops.policy import HOST, allocate, at_a_time, can_look, in_blocks, moved
 from torchmc._ops.replay import repeatable
-from torchmc._ops.selection import select
+from torchmc._ops.selection import Selection, select
 from torchmc._solvers.logistic import finite
 
 LEARNERS = ("hedge", "optimistic_hedge", "prod", "gradient_descent")
 ADVERSARIES = ("best_response", "hedge", "optimistic_hedge")
 _CERTAIN = math.log(999)  # an infinite logit starts at 0.999, within the learner's reach
+_FIRST_RATE = 50
+_TIES = 1e12  # gains are rounded to one part in this, so that row order cannot settle a tie
 
 
 class Players(NamedTuple):
@@ -63,7 +84,7 @@ class _Schedule(NamedTuple):
     on_probs: Tensor  # (S,) 1 where the state is a probability, and 0 where it is a logit
     samples: Tensor  # (S, 1) whether the adversary samples
     steps: Tensor  # (T, S) the learner's step
-    rounds: Tensor  # (T, S, 5) its moves up and down and its recall; the two rates of the gains
+    rounds: Tensor  # (T, S, 5) move up, move down, recall, rate of the gain, rate of the last gain
     noise: Tensor  # (T, S, A)
 
 
@@ -71,7 +92,7 @@ def _schedule(
     settings: list[Players], rounds: int, actions: int, device: torch.device
 ) -> _Schedule:
     def of_round(players: Players, t: int) -> list[float]:
-        step, rate = players.decay**t, 100 * players.adversary_decay**t / 2
+        step, rate = players.decay**t, _FIRST_RATE * players.adversary_decay**t
         recall = step * (players.learner == "optimistic_hedge")
         foresight = rate * (players.adversary == "optimistic_hedge")
         moves = [_move(players.learner, step, direction) for direction in (0.5, -0.5)]
@@ -132,9 +153,10 @@ class _Games:
 
     def __call__(self) -> None:
         now = self.plan.rounds.index_select(0, self.round)[0]
-        action = self._adversary(*now[:, 3:].split(1, 1))
+        moves, recall, rate, last_rate = now.split([2, 1, 1, 1], 1)
+        action = self._adversary(rate, last_rate)
         down, group, cell = self.meaning.index_select(0, action).unbind(1)
-        self._learner(group, cell, now.gather(1, down[:, None])[:, 0], now[:, 2], 1 - 2 * down)
+        self._learner(group, cell, moves.gather(1, down[:, None])[:, 0], recall[:, 0], 1 - 2 * down)
         self.actions.index_copy_(0, self.round, action[None])
         self.round += 1
 
@@ -145,14 +167,13 @@ class _Games:
         self.log_weights.addcmul_(gain, rate).addcmul_(self.last_gain, last_rate)
         self.last_gain.copy_(gain)
         sample = self.log_weights + self.plan.noise.index_select(0, self.round)[0]
-        # Rounding settles ties, such as twin groups, the same way in any row order.
-        return torch.where(self.plan.samples, sample, gain.mul_(1e12).round_()).argmax(1)
+        return torch.where(self.plan.samples, sample, gain.mul_(_TIES).round_()).argmax(1)
 
     def _learner(
         self, group: Tensor, cell: Tensor, move: Tensor, recall: Tensor, sign: Tensor
     ) -> None:
-        """Move the cell's rows, and update the sums by what they lose and gain."""
-        target, groups, cell = self.rows.target, self.rows.groups, cell.to(self.bins.dtype)[:, None]
+        """Move the rows of each game's group and bin."""
+        groups, cell = self.rows.groups, cell.to(self.bins.dtype)[:, None]
         # A comparison is several times quicker into its own dtype.
         inside = torch.eq(self.bins, cell, out=torch.empty_like(self.bins)).bool()
         chosen = select(inside.logical_and_(groups.columns(group)))
@@ -162,13 +183,18 @@ class _Games:
             chosen.put(self.direction, chosen.of_settings(sign.to(self.direction.dtype)))
         mixed = "gradient_descent" in self.learners
         probs = self._as_probs(state, chosen.of_settings(self.plan.on_probs) if mixed else None)
+        chosen.put(self.state, state)
+        self._recount(chosen, probs, cell)
+
+    def _recount(self, chosen: Selection, probs: Tensor, cell: Tensor) -> None:
+        """Take moved rows' old residuals out of ``cell``'s sums, and add their new ones."""
+        groups = self.rows.groups
         weight = None if self.weight is None else chosen.of_rows(self.weight)
-        bins, residual = self._scored(probs, chosen.of_rows(target), weight)
+        bins, residual = self._scored(probs, chosen.of_rows(self.rows.target), weight)
         both = torch.stack([chosen.of(self.residual), residual])
         lost, gained = chosen.group_sums(groups, both, bins, self.n_bins)
         left = cell.long()[:, None].expand(-1, groups.num_groups, -1)
         self.sums.add_(gained).scatter_add_(2, left, lost.sum(2, keepdim=True).neg_())
-        chosen.put(self.state, state)
         chosen.put(self.residual, residual)
         chosen.put(self.bins, bins)
 

@@ -38,8 +38,8 @@ def run(options: Namespace) -> int:
     probs = head.confidence(logits, members)
     with writing(options.output), replacing(options.output) as draft:
         table.write_with(draft, options.column, probs.double().numpy())
-    wrote = f"Wrote {options.output}: {len(probs):,} rows with {options.column!r}."
-    print(f"{wrote} {head.task.note}".rstrip())
+    added = f"{options.column!r}, {head.task.scored}"
+    print(f"Wrote {options.output}: {len(probs):,} rows with {added}.")
     return 0
 
 

@@ -3,6 +3,15 @@
 A coefficient's prior spread is log-normal about that of its kind (level, slope or bend) over all
 groups, which is log-normal about one spread for everything. All three are summed over a grid
 instead of maximised, so that weak evidence moves them little and none is needed to start.
+
+With m the typical spreads, and the deviations of :class:`Belief`::
+
+    log top            ~ Normal(log m[level], overall)
+    log kind[k]        ~ Normal(log top + log(m[k] / m[level]), between_kinds)
+    log spread[g, k]   ~ Normal(log kind[k], between_groups)
+    coefficient[g, f]  ~ Normal(0, spread[g, kind of f] * scale[f])
+
+Each tier's normal is mixed with a thin, wide one.
 """
 
 import math
@@ -13,6 +22,9 @@ from torch import Tensor
 
 KINDS = 3  # level, slope, bend
 _ROUNDS = 4  # of estimating the prior, for each Newton step
+_DAMPING = 0.7  # the share of each round's change, in logs, that is taken; groups overlap
+_SPREADS = 0.003, 20.0, 30  # the least, the greatest and how many, in logits
+_WIDE_HEIGHT, _WIDE_DEVIATION = 0.001, 3.0  # which let one group or kind stand far from the rest
 
 
 class Belief(NamedTuple):
@@ -36,14 +48,17 @@ class Tiers(NamedTuple):
 
 
 def _log_normal(gap: Tensor, deviation: float) -> Tensor:
-    # A thin, wide component lets one group, or one kind, stand far from the rest.
-    mixture = (-0.5 * (gap / deviation) ** 2).exp() + 0.001 * (-0.5 * (gap / 3) ** 2).exp()
+    narrow, wide = ((-0.5 * (gap / each) ** 2).exp() for each in (deviation, _WIDE_DEVIATION))
+    mixture = narrow + _WIDE_HEIGHT * wide
     return mixture / mixture.sum(-1, keepdim=True)
 
 
 def on_a_grid(belief: Belief, scale: Tensor) -> Tiers:
     """``scale`` is ``(B, K)``, each basis function's spread relative to its kind's."""
-    grid = torch.linspace(math.log(0.003), math.log(20), 30, dtype=scale.dtype, device=scale.device)
+    least, greatest, count = _SPREADS
+    grid = torch.linspace(
+        math.log(least), math.log(greatest), count, dtype=scale.dtype, device=scale.device
+    )
     gap, spreads = grid - grid[:, None], scale.new_tensor(belief.spreads)
     kind = torch.arange(scale.shape[1], device=scale.device).clamp(max=KINDS - 1)
     return Tiers(
@@ -108,14 +123,20 @@ class Shrinkage:
         reach = tiers.candidates / inflation
         against = torch.addcmul(inflation.log(), reach, pull.square_()[..., None], value=-1)
         group = (self.half_by_kind @ against).neg_().softmax(-1)
+        chance = tiers.of_kind.T @ self._given_all_groups(group)
+        best = (chance / inflation).sum(-1) / torch.linalg.vecdot(chance, reach) * self.noise
+        return best.div_(precision).pow_(_DAMPING).mul_(precision)
 
-        up_from_group = group @ tiers.group_given_kind.T
+    def _given_all_groups(self, own: Tensor) -> Tensor:
+        """``(B, T, KINDS, M)`` chances of each spread, from each group's ``own`` likelihood of it.
+
+        The tiers are a tree, so this is sum-product message passing (Pearl, 1988). On the way down,
+        a node's belief is divided by what the child sent up.
+        """
+        tiers = self.tiers
+        up_from_group = own @ tiers.group_given_kind.T
         kind = up_from_group.log().sum(1).softmax(-1)
         up_from_kind = torch.linalg.vecdot(tiers.kind_given_top, kind[:, :, None])
         top = up_from_kind.log().sum(1, keepdim=True).add_(tiers.log_top).softmax(-1)
         kind = kind[:, :, None] * ((top / up_from_kind)[:, :, None] @ tiers.kind_given_top)
-        group = group * ((kind.transpose(1, 2) / up_from_group) @ tiers.group_given_kind)
-        chance = tiers.of_kind.T @ group
-
-        best = (chance / inflation).sum(-1) / torch.linalg.vecdot(chance, reach) * self.noise
-        return best.div_(precision).pow_(0.7).mul_(precision)  # damped, since groups overlap
+        return own * ((kind.transpose(1, 2) / up_from_group) @ tiers.group_given_kind)
