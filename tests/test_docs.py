@@ -35,6 +35,17 @@ def test_links_lead_to_files(name):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_architectures_picture_is_the_folder_tree():
+    picture = re.findall(r"```text\n(.*?)```", PAGES["architecture.md"][1], re.DOTALL)[0]
+    packages = [
+        *ROOT.glob("torchmc/**/__init__.py"),
+        *ROOT.glob("lightning_modules/**/__init__.py"),
+    ]
+    modules = [path.name for path in ROOT.glob("torchmc/[a-z]*.py")]
+    drawn = re.findall(r"\w+(?:/|\.py)", picture)
+    assert sorted(drawn) == sorted([f"{path.parent.name}/" for path in packages] + modules)
+
+
 def test_every_page_and_public_name_is_listed():
     assert [name for name in PAGES if f"docs/{name}" not in PAGES["README.md"][1]] == ["README.md"]
     names = [*torchmc.__all__, *torchmc.functional.__all__]

@@ -19,9 +19,9 @@ from tests.callback.toys import (
     trainer_for,
 )
 from torchmc import CalibrationCallback, PlattScaling
+from torchmc._inputs.checking import Batch
 from torchmc._inputs.tasks import BINARY
 from torchmc._workflow import collecting
-from torchmc._workflow.outputs import Batch
 
 X, Y, GROUPS = COLUMNS = rows(257)  # the last batch has one row
 WEIGHT = torch.arange(257.0) % 3

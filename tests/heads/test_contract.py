@@ -243,3 +243,8 @@ def test_the_default_device_changes_nothing(head):
     expected = head.fit(*rows)(rows[0], rows[2])
     with torch.device("meta"):
         assert torch.equal(head.fit(*rows)(rows[0], rows[2]), expected)
+
+
+@pytest.mark.parametrize("head", HEADS, ids=repr)
+def test_settings_are_attributes(head):
+    assert {name: getattr(head, name) for name in head.settings} == head.settings

@@ -24,10 +24,11 @@ from torchmc._ops.policy import in_blocks, working_device
 Scored = TypeVar("Scored", ProbRows, LogitRows)
 
 
-class Columns(NamedTuple):
-    """What a fit is given beside the logits, as the user gave it."""
+class Batch(NamedTuple):
+    """A model's logits and what goes with them, one row an example, as the user gave them."""
 
-    target: ArrayLike
+    logits: Tensor
+    target: ArrayLike = None
     groups: ArrayLike = None
     weight: ArrayLike = None
     count: ArrayLike = None  # type: ignore[assignment]
@@ -160,10 +161,11 @@ def checked_logits(
     return given
 
 
-def rows_to_fit(outputs: Tensor, logits: Tensor, columns: Columns) -> LogitRows:
-    """Checked rows whose score is the ``(N,)`` ``logits`` that a model's ``outputs`` give."""
-    given = _aligned(logits, columns.target, columns.groups, columns.weight, None)
-    rows = counted_rows(LogitRows, given, columns.count, columns.cluster)
+def rows_to_fit(batch: Batch, logits: Tensor) -> LogitRows:
+    """Checked rows with the ``(N,)`` ``logits`` that the batch's own come to."""
+    outputs = batch.logits
+    given = _aligned(logits, batch.target, batch.groups, batch.weight, None)
+    rows = counted_rows(LogitRows, given, batch.count, batch.cluster)
     signs = [*outputs.aminmax(), rise_with_score(rows, rows.logits)]
     *ends, rise = check_values(None, *given[1:], logits=given.score, also=signs)[-3:]
     is_column = outputs.shape.numel() == logits.shape[0]

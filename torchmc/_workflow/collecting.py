@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from torchmc._inputs.arguments import with_everyone
+from torchmc._inputs.checking import Batch
 from torchmc._inputs.slips import check_logits
 from torchmc._inputs.tasks import Task, task_of
 from torchmc._workflow import ranks
-from torchmc._workflow.outputs import Batch, Outputs, join
+from torchmc._workflow.outputs import Outputs, join
 from torchmc.metrics import GroupECE, GroupSmoothECE
 
 # Batches wait until they hold this many values, or are this many, and are then handled at once.

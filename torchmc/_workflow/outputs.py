@@ -1,4 +1,4 @@
-"""A model's outputs with their labels: one batch of them, and many joined and checked."""
+"""A model's outputs with their labels: many batches, joined and checked."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,21 +12,10 @@ from torchmc._inputs.arguments import (
     result_dtype,
     shaped_groups,
 )
-from torchmc._inputs.checking import mass_of
+from torchmc._inputs.checking import Batch, mass_of
 from torchmc._inputs.faults import check_values
 from torchmc._inputs.tasks import Task
 from torchmc._ops.policy import working_device
-
-
-class Batch(NamedTuple):
-    """Tensors with one row per example. Only ``logits`` is always there."""
-
-    logits: Tensor
-    target: Tensor | None = None
-    groups: Tensor | None = None
-    weight: Tensor | None = None
-    count: Tensor | None = None  # type: ignore[assignment]
-    cluster: Tensor | None = None
 
 
 class Outputs(NamedTuple):

@@ -14,7 +14,7 @@ from torchmc._errors.loss import mean_log_loss
 from torchmc._errors.smooth import MESH, NODES, smooth_error
 from torchmc._errors.tally import over_groups, residuals_by_cell
 from torchmc._inputs.arguments import ArrayLike, as_tensor
-from torchmc._inputs.checking import Columns, checked_logits, float64_rows, with_count
+from torchmc._inputs.checking import Batch, checked_logits, float64_rows, with_count
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
@@ -60,16 +60,16 @@ def paper_grid(include_all: bool = False) -> list[Head]:
     ]
 
 
-def _unpack(split: Split) -> tuple[Tensor, Columns]:
+def _unpack(split: Split) -> Batch:
     if not 3 <= len(split) <= 6:
         raise ValueError(
             "a split is (logits, target, groups), and then perhaps weight, count and cluster"
         )
-    return as_tensor(split[0], "logits"), Columns(*split[1:])
+    return Batch(as_tensor(split[0], "logits"), *split[1:])
 
 
 def _score(heads: Sequence[Head], split: Split) -> dict[str, Tensor]:
-    logits, (target, groups, weight, count, _) = _unpack(split)
+    logits, target, groups, weight, count, _ = _unpack(split)
     logits = logits.to(working_device(logits.device))
     task = heads[0].task
     target = task.outcome(logits, target)
@@ -154,6 +154,5 @@ def sweep(heads: Sequence[Head], calibration: Split, validation: Split) -> Sweep
     fitted = [copy.deepcopy(head) for head in heads]
     if len({head.task for head in fitted}) != 1:
         raise ValueError("heads must hold at least one head, all binary or all multiclass")
-    logits, columns = _unpack(calibration)
-    fit_together(fitted, logits, **columns._asdict())
+    fit_together(fitted, **_unpack(calibration)._asdict())
     return Sweep(fitted, _score(fitted, validation))

@@ -19,7 +19,7 @@ from torchmc._inputs.arguments import (
     result_dtype,
     shaped_groups,
 )
-from torchmc._inputs.checking import Columns, rows_to_fit
+from torchmc._inputs.checking import Batch, rows_to_fit
 from torchmc._inputs.faults import check_values, unusable_rows
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import BINARY, Task
@@ -227,8 +227,8 @@ class Head(nn.Module):
     def _read_logits(self, logits: Tensor) -> Tensor:
         return as_binary_logits(logits)
 
-    def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
-        return rows_to_fit(logits, as_binary_logits(logits), columns)
+    def _read_rows(self, batch: Batch) -> LogitRows:
+        return rows_to_fit(batch, as_binary_logits(batch.logits))
 
     def _store(self, tables: Tables, rows: LogitRows) -> None:
         for name, table in tables.items():
@@ -291,10 +291,9 @@ def fit_together(
         for batch in batches.values():
             first = batch[0]
             if (reading := (type(first)._read_rows, first.uses_groups)) not in readings:
-                columns = Columns(
-                    target, groups if first.uses_groups else None, weight, count, cluster
-                )
-                readings[reading] = first._read_rows(logits, columns)
+                used = groups if first.uses_groups else None
+                given = Batch(logits, target, used, weight, count, cluster)
+                readings[reading] = first._read_rows(given)
             rows = readings[reading]
             tables = first._solve_batch(batch, rows)
             solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchmc._inputs.checking import Columns, checked_logits, counted_rows
+from torchmc._inputs.checking import Batch, checked_logits, counted_rows
 from torchmc._inputs.classes import as_class_logits, class_target
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.slips import BACKWARDS, check_logits, say
@@ -105,12 +105,12 @@ class MulticlassTemperatureScaling(TemperatureScaling):
     def _read_logits(self, logits: Tensor) -> Tensor:
         return as_class_logits(logits)
 
-    def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
-        target = class_target(columns.target, as_class_logits(logits))
-        given = checked_logits(logits, torch.zeros_like(logits[:, 0]), None, columns.weight)
+    def _read_rows(self, batch: Batch) -> LogitRows:
+        target = class_target(batch.target, logits := as_class_logits(batch.logits))
+        given = checked_logits(logits, torch.zeros_like(logits[:, 0]), None, batch.weight)
         check_logits(logits)
         given = given._replace(target=target)
-        return counted_rows(LogitRows, given, columns.count, columns.cluster)
+        return counted_rows(LogitRows, given, batch.count, batch.cluster)
 
     def _stand_in(self, rows: LogitRows) -> Tensor:
         return infinity_stand_in(rows.logits, lambda: fit_softmax(finite_and_infinite, rows))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import result_dtype
-from torchmc._inputs.checking import Columns, rows_to_fit
+from torchmc._inputs.checking import Batch, rows_to_fit
 from torchmc._inputs.classes import as_class_logits, top_logit
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import BINARY, TOP_LABEL
@@ -69,10 +69,9 @@ class TopLabel(Head):
     def _batch_key(self) -> tuple[object, ...]:
         return type(self.head), self.head._batch_key()
 
-    def _read_rows(self, logits: Tensor, columns: Columns) -> LogitRows:
-        confidence = self._read_logits(logits)
-        right = self.task.outcome(logits, columns.target)
-        return rows_to_fit(logits, confidence, columns._replace(target=right))
+    def _read_rows(self, batch: Batch) -> LogitRows:
+        right = self.task.outcome(batch.logits, batch.target)
+        return rows_to_fit(batch._replace(target=right), self._read_logits(batch.logits))
 
     @classmethod
     def _solve_batch(cls, heads: Sequence[Self], rows: LogitRows) -> list[Tables]:
