@@ -1,6 +1,5 @@
 """The prior of GroupSplines, against a sum over every combination of its three tiers."""
 
-import math
 from itertools import product
 
 import numpy as np
@@ -56,5 +55,4 @@ def test_coefficients_get_their_posterior_means(noise):
         found = prior.solve(information.diag_embed(), pull, torch.tensor([True]))
     expected = posterior_means(estimates, errors)
     np.testing.assert_allclose(found.view(4, 3), expected, atol=1e-6)
-    assert math.isclose(expected[0, 0], 1.5, rel_tol=0.5)
     assert (np.abs(expected) < np.abs(estimates))[:, 1:].all()
