@@ -1,3 +1,4 @@
+import csv
 import lzma
 
 import openpyxl
@@ -166,3 +167,31 @@ def test_a_stray_byte_in_utf8_does_not_garble_the_other_letters(read):
     with pytest.raises(TableError, match="row 3: this file is UTF-8, but a byte here is not"):
         read("city,p\nZürich,0.5\n".encode() + b"Gen\xe8ve,0.5\n")
     assert read("city,p\nZürich,1\nGenève,0\n".encode("cp1252"))["city"] == ["Zürich", "Genève"]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('a, b\n1, "x, y"\n2,  z\n', ["x, y", "z"]),
+        ('a,b\n1,5" pipe\n2,"x,"\n', ['5" pipe', "x,"]),
+        ('a,b\r1,"x\r\r""y"""\n"",\xa0\r\n2,z', ['x\r\r"y"', "z"]),
+        ("a,b,c\n1,x\n2,y,,, \n3,z,0\n4,w\n", ["x", "y", "z", "w"]),
+    ],
+)
+def test_padding_quotes_and_uneven_rows_leave_each_cell_in_place(read, content, expected):
+    assert read(content, "b") == {"b": expected}
+
+
+def test_a_long_cell_is_read_without_changing_the_csv_module(read):
+    limit = csv.field_size_limit()
+    long = "x\n" * 2**20 + "x"
+    assert read(f'a,b\n1,"{long}"\n2,y\n')["b"] == [long, "y"]
+    assert csv.field_size_limit() == limit < len(long)
+
+
+def test_rows_keep_their_numbers_and_order_far_into_a_file(read):
+    endings = {20_000: ",x\n", 30_000: ',"two\nlines"', 35_000: "", 36_000: ",x,,"}
+    lines = ["Title", "a,b", *(f"{row}{endings.get(row, ',x')}" for row in range(40_000))]
+    assert read("\n".join(lines), "a") == {"a": list(range(40_000))}
+    with pytest.raises(TableError, match="row 35004: this row has 1 cells"):
+        read("\n".join(lines), "a", "b")

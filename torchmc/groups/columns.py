@@ -16,7 +16,9 @@ Level = str | int | float | None
 FIRST_MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
 NO_NUMBER = (*FIRST_MARKS, ".", "..", "\\N", "?", "-", "--", "na", "NAN", "none", "missing")
 
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(?P<fraction>\.[0-9]+)?")
+DIGITS = "0|[1-9][0-9]*"  # of a number: leading zeros make a code, such as 007
+
+_PLAIN_NUMBER = re.compile(rf"-?({DIGITS})(?P<fraction>\.[0-9]+)?")
 _TRUTH = {"true": True, "false": False}
 
 

@@ -4,7 +4,9 @@ import datetime
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def as_text(value: Any) -> str:
@@ -29,12 +31,31 @@ def as_column(values: Sequence[Any]) -> pa.ChunkedArray:
     return pa.chunked_array([[as_text(value) for value in values]], pa.string())
 
 
+def cut_text(text: bytes, bounds: np.ndarray) -> pa.Array:
+    """The pieces of UTF-8 ``text`` between ``bounds``, without a copy."""
+    return pa.LargeStringArray.from_buffers(len(bounds) - 1, *map(pa.py_buffer, (bounds, text)))
+
+
+def is_text(cells: pa.ChunkedArray) -> bool:
+    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def matches(text: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
+    """Which cells hold ``pattern``. A null does not."""
+    return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def all_match(text: pa.ChunkedArray, pattern: str) -> bool:
+    """Whether every cell but the nulls holds ``pattern``. Most that fail do so at once."""
+    parts = (pc.match_substring_regex(part, pattern) for part in (text[:100], text))
+    return all(pc.all(part, min_count=0).as_py() for part in parts)
+
+
 def encoded(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Text as a dictionary, which marks it as the file's own type and not a number in disguise."""
-    is_category = pa.types.is_dictionary(cells.type)
-    kind = cells.type.value_type if is_category else cells.type
-    if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+    if not is_text(cells):
         return cells
-    if is_category:
+    if pa.types.is_dictionary(cells.type):
         return cells.cast(pa.dictionary(pa.int32(), pa.large_string(), cells.type.ordered))
     return cells.cast(pa.large_string()).dictionary_encode()

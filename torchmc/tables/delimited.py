@@ -1,38 +1,37 @@
 """CSV, TSV and other delimited text."""
 
-import csv
-import io
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from torchmc.tables.cells import matches
 from torchmc.tables.footer import COMPARED_ROWS, is_rule, without_footer
 from torchmc.tables.header import SEARCHED_ROWS, find_header, locate
 from torchmc.tables.numbers import file_mark
+from torchmc.tables.records import IN_QUOTES, are_blank, parse_columns, parse_rows, split_records
 from torchmc.tables.results import inert
-from torchmc.tables.row_names import has_row_names
 from torchmc.tables.table import FOOTER_HINT, Table, TableError, place
 from torchmc.tables.text import TextFile
 
-_BATCH_ROWS = 512  # short batches die young, which spares the garbage collector
+_BATCH_ROWS = 2**14  # a ragged or padded row slows only its own batch
 
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
     """Read the wanted columns as text. Titles, empty rows and a footer are passed over."""
-    csv.field_size_limit(2**31 - 1)
     file = TextFile(path)
-    delimiter, header_index, row_names = _find_layout(file, wanted)
-    reader = _reader(file.lines(), delimiter)
-    header: list[str] = next(islice(reader, header_index, None), [])
+    top = list(islice(file.lines(), SEARCHED_ROWS))
+    delimiter, header_index, row_names = _find_layout(top, wanted)
+    records, spans = split_records(file.utf8, delimiter)
+    header, *below = parse_rows(records[header_index : header_index + 2], delimiter)
     header = [""] * row_names + header
     positions = locate(path, header, wanted)
-    if row_names and not next(islice(file.lines(), header_index + 1, None)).startswith('"'):
+    if row_names and not top[header_index + 1].startswith('"'):
         # Without R's quotes, the name that the header lacks could be another.
         warnings.warn(
             f"{place(path)}: the header is one cell short, so each row's first cell is taken for "
@@ -42,68 +41,40 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
     if not wanted:  # a delimiter at the end of each line makes no column
         last = max((index for index, name in enumerate(header) if name.strip()), default=0)
         positions = {name: index for name, index in positions.items() if index <= last}
-    needed = max(positions.values(), default=0) + 1
-    width = max(needed, len(header))
-    if delimiter == " ":  # an empty cell leaves no trace, and shifts those after it
-        needed = width
+    if spans.any():
+        _refuse_open_quote(path, records, spans, delimiter, len(header))
 
-    chunks: dict[str, list[pa.Array]] = {name: [] for name in positions}
-    numbers = []
-
-    def keep(batch: list[list[str]], numbered: np.ndarray) -> None:
-        numbers.append(numbered)
-        if set(map(len, batch)) != {width}:
-            _refuse_ragged(path, batch, numbered, needed, width)
-        columns = list(zip(*batch, strict=False))
-        for name, position in positions.items() if batch else ():
-            chunks[name].append(pa.array(columns[position], pa.string()))
-
-    # The last rows are held back, since they may be a footer.
-    held: list[list[str]] = []
-    held_numbers, seen = np.empty(0, dtype=np.int64), header_index + 1
-    while batch := list(islice(reader, _BATCH_ROWS)):
-        if seen == header_index + 1 and is_rule(batch[0]):
-            batch[0] = []
-        filled = np.flatnonzero(list(map(bool, map(str.strip, map("".join, batch)))))
-        held += batch if len(filled) == len(batch) else [batch[index] for index in filled]
-        held_numbers = np.concatenate([held_numbers, filled + seen + 1])
-        seen += len(batch)
-        keep(held[:-COMPARED_ROWS], held_numbers[:-COMPARED_ROWS])
-        held, held_numbers = held[-COMPARED_ROWS:], held_numbers[-COMPARED_ROWS:]
-    if reader.line_num > seen:
-        _refuse_open_quote(path, file, delimiter, width)
-    end = without_footer(path, held, held_numbers.tolist())
-    keep(held[:end], held_numbers[:end])
-    rows = np.concatenate(numbers)
-    cells = {name: pa.chunked_array(parts, pa.string()) for name, parts in chunks.items()}
+    is_data = ~are_blank(records, delimiter)
+    is_data[: header_index + 1 + any(map(is_rule, below))] = False
+    tail = np.flatnonzero(is_data)[-COMPARED_ROWS:]
+    end = without_footer(path, parse_rows(records.take(tail), delimiter), (tail + 1).tolist())
+    is_data[tail[end:]] = False
+    columns, widths = _read_body(path, records, is_data, delimiter, len(header), positions.values())
+    rows = np.flatnonzero(is_data) + 1
 
     def write_with(target: Path, name: str, values: np.ndarray) -> None:
         mark = "," if file_mark(table) == "," and delimiter != "," else "."
         added = (repr(value).replace(".", mark) for value in map(float, values))
-        title = (header_index + 1, _quoted(inert(name), delimiter))
-        pending = chain([title], zip(rows, added, strict=True))
-        file.write(target, _extended(file, delimiter, width, row_names, pending))
+        title = (header_index + 1, 0, _quoted(inert(name), delimiter))
+        pending = chain([title], zip(rows, widths[is_data] - len(header), added, strict=True))
+        file.write(target, _extended(records, delimiter, pending))
 
+    cells = {name: columns[position] for name, position in positions.items()}
     table = Table(path, header, cells, rows, write_with, semicolons=delimiter == ";")
     return table
 
 
-def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-def _find_layout(file: TextFile, wanted: Sequence[str]) -> tuple[str, int, bool]:
+def _find_layout(top: list[str], wanted: Sequence[str]) -> tuple[str, int, bool]:
     """The delimiter that shows the wanted names, their row's index, and if rows have names."""
-    top = list(islice(file.lines(), SEARCHED_ROWS))
     quoted = all(line.startswith('"') for line in top[:2])
     layouts = []
     for delimiter in ",;\t| ":
-        rows = list(_reader(top, delimiter))
+        rows = parse_rows(split_records("".join(top).encode(), delimiter)[0], delimiter)
         found, index = find_header(rows, wanted)
         # With no name to go by, a row of data fills more cells than R's header does.
         is_data = not found and rows and any(re.fullmatch(r"-?[\d.,]+", c) for c in rows[index])
         start = 0 if is_data else index
-        row_names = len(rows) > 1 and has_row_names(rows[start], rows[start + 1 :], quoted)
+        row_names = len(rows) > 1 and _has_row_names(rows[start], rows[start + 1 :], quoted)
         index = start if row_names else index
         width = len(rows[index]) + row_names if rows else 0
         regular = row_names + sum(len(row) >= width and not any(row[width:]) for row in rows)
@@ -114,32 +85,72 @@ def _find_layout(file: TextFile, wanted: Sequence[str]) -> tuple[str, int, bool]
     return max(layouts, key=lambda layout: layout[0])[1:]
 
 
-def _refuse_ragged(
-    path: Path, batch: list[list[str]], numbers: np.ndarray, needed: int, width: int
+def _has_row_names(header: Sequence[str], rows: Sequence[Sequence[str]], quoted: bool) -> bool:
+    """R's ``write.table`` starts each row with a distinct name, which has no header cell."""
+    rows = [row for row in rows if row]
+    if not rows or not all(header) or any(len(row) != len(header) + 1 for row in rows):
+        return False
+    names = {row[0] for row in rows}
+    # A delimiter at the end of each line, or a decimal comma, also makes a cell more.
+    return (
+        any(row[-1].strip() for row in rows)
+        and (quoted or len(header) > 1)
+        and len(names) == len(rows) > 1
+        and not any(re.fullmatch(r"0([.,]\d+)?", name) for name in names)
+    )
+
+
+def _read_body(
+    path: Path,
+    records: pa.Array,
+    is_data: np.ndarray,
+    delimiter: str,
+    width: int,
+    positions: Collection[int],
+) -> tuple[dict[int, pa.ChunkedArray], np.ndarray]:
+    """The columns at ``positions``, and the number of cells in each record that is data."""
+    # Between spaces, an empty cell leaves no trace, and shifts those after it.
+    needed = width if delimiter == " " else max(positions, default=0) + 1
+    chunks: dict[int, list[pa.Array]] = {position: [] for position in positions}
+    skip, usual = set(range(width)) - set(positions), max(width, 1)
+    widths = np.zeros(len(records), dtype=np.int32)
+    for start in range(0, len(records), _BATCH_ROWS):
+        batch = slice(start, start + _BATCH_ROWS)
+        if not len(places := start + np.flatnonzero(is_data[batch])):
+            continue
+        table, found = parse_columns(records[batch].filter(is_data[batch]), delimiter, usual, skip)
+        widths[places], usual, is_ragged = found, found[len(found) // 2], found < needed
+        for extra in range(width, found.max()):
+            is_ragged |= matches(pc.utf8_trim_whitespace(table[str(extra)]), ".")
+        if is_ragged.any():
+            count, row = int(found[is_ragged][0]), places[is_ragged][0] + 1
+            hint = "; put quotes around values that hold the delimiter" * (count > width)
+            problem = f"this row has {count} cells, and the header has {width}{hint}"
+            raise TableError(path, problem + FOOTER_HINT * (count < width), row=row)
+        for position, kept in chunks.items():
+            kept += table[str(position)].chunks
+    return {at: pa.chunked_array(kept, pa.string()) for at, kept in chunks.items()}, widths
+
+
+def _refuse_open_quote(
+    path: Path, records: pa.Array, spans: np.ndarray, delimiter: str, width: int
 ) -> None:
-    for number, row in zip(numbers, batch, strict=True):
-        if len(row) < needed or "".join(row[width:]).strip():
-            hint = "; put quotes around values that hold the delimiter" * (len(row) > width)
-            problem = f"this row has {len(row)} cells, and the header has {width}{hint}"
-            raise TableError(path, problem + FOOTER_HINT * (len(row) < width), row=number)
-
-
-def _refuse_open_quote(path: Path, file: TextFile, delimiter: str, width: int) -> None:
     """A quoted value may span lines, but a stray quote would swallow the rows after it."""
-    number, lines, consumed = 0, file.lines(), 0
-    reader = _reader(file.lines(), delimiter, strict=True)
-    try:
-        for _ in reader:
-            number += 1
-            spanned, consumed = list(islice(lines, reader.line_num - consumed)), reader.line_num
-            if len(spanned) > 1 and _are_rows(spanned, delimiter, width):
-                problem = (
-                    f"a quote opens here and closes {len(spanned) - 1} lines on, but those look "
-                    'like rows; put quotes around such values, and write a quote in them as ""'
-                )
-                raise TableError(path, problem, row=number)
-    except csv.Error as error:
-        raise TableError(path, f"a quote is not closed ({error})", row=number + 1) from None
+    cell = rf' *(?:"{IN_QUOTES}"|[^" {delimiter}][^{delimiter}]*|)'
+    leading = f"^(?:{cell}[{delimiter}])*"
+    is_closed = matches(records, rf"{leading}{cell}[\r\n]*$")
+    for index in np.flatnonzero(spans | ~is_closed):
+        lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|.+", records[index].as_py())
+        if not is_closed[index]:
+            to_end = matches(records[index : index + 1], f'{leading} *"{IN_QUOTES}$')[0]
+            cause = "unexpected end of data" if to_end else f"'{delimiter}' expected after '\"'"
+            raise TableError(path, f"a quote is not closed ({cause})", row=index + 1)
+        if _are_rows(lines, delimiter, width):
+            problem = (
+                f"a quote opens here and closes {len(lines) - 1} lines on, but those look "
+                'like rows; put quotes around such values, and write a quote in them as ""'
+            )
+            raise TableError(path, problem, row=index + 1)
 
 
 def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
@@ -155,29 +166,18 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def _extended(
-    file: TextFile, delimiter: str, width: int, row_names: bool, cells: Iterator[tuple[int, str]]
+    records: pa.Array, delimiter: str, cells: Iterator[tuple[int, int, str]]
 ) -> Iterator[str]:
-    """The file's own lines, with one more cell at the end of each numbered row."""
-    lines = file.lines()
-    reader, consumed = _reader(file.lines(), delimiter), 0
-    due, cell = next(cells)
-    header_number = due
-    for number, row in enumerate(reader, start=1):
-        record = "".join(islice(lines, reader.line_num - consumed))
-        consumed = reader.line_num
+    """The file's own records, and ``cells`` as (row, its cells beyond the header, text to add)."""
+    due, surplus, cell = next(cells)
+    for number, record in enumerate(map(str, records), start=1):
         if number == due:
-            body = record.rstrip("\r\n")
-            ending = record[len(body) :]
-            if len(row) > width:  # empty cells past the header: the new one goes before them
-                kept = body.rsplit(delimiter, len(row) - width)[0]
-                body, ending = kept, record[len(kept) :]
-            lacking = 0 if row_names and number == header_number else width - len(row)
-            record = body + delimiter * max(1, lacking + 1) + cell + ending
-            due, cell = next(cells, (0, ""))
+            # The new cell goes before any empty cells past the header.
+            body = record.rstrip("\r\n").rsplit(delimiter, max(0, surplus))[0]
+            record = body + delimiter * max(1, 1 - surplus) + cell + record[len(body) :]
+            due, surplus, cell = next(cells, (0, 0, ""))
         yield record
 
 
 def _quoted(text: str, delimiter: str) -> str:
-    line = io.StringIO()
-    csv.writer(line, delimiter=delimiter).writerow([text])
-    return line.getvalue().removesuffix("\r\n")
+    return '"' + text.replace('"', '""') + '"' if set(text) & set(f'"\r\n{delimiter}') else text

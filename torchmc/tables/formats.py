@@ -11,6 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchmc.groups.columns import DIGITS
+from torchmc.tables.cells import all_match
 from torchmc.tables.compression import COMPRESSED
 from torchmc.tables.numbers import as_text, holds_numbers, plain
 from torchmc.tables.table import STANDARD_INPUT, Table, TableError, place
@@ -114,12 +116,17 @@ def _typed(table: Table, name: str) -> Any:
         return cells
     if _reader_of(table.path) in ("parquet", "parquet_folder", "feather"):
         return cells.cast(pa.large_string())  # the file says that this is text
-    if holds_numbers(text, but=()):
-        respelled, _ = plain(table, name, text)
-        if not pc.all(pc.match_substring_regex(respelled, r"^-?\d+$")).as_py():
-            return respelled.cast(pa.float64())
-        with suppress(pa.ArrowInvalid):  # a key too long for 64 bits stays text
-            return respelled.cast(pa.int64())
-    elif pc.all(pc.match_substring_regex(text, "^(?i:true|false)$")).as_py():
+    if text.null_count == len(text):
+        return text.cast(pa.float64())
+    if all_match(text, "^(?i:true|false)$"):
         return pc.equal(pc.utf8_lower(text), "true")
+    spelled = text
+    if not all_match(text, f"^-?({DIGITS})$"):
+        if not holds_numbers(text, but=()):
+            return text
+        spelled, _ = plain(table, name, text)
+        if not all_match(spelled, r"^-?\d+$"):
+            return spelled.cast(pa.float64())
+    with suppress(pa.ArrowInvalid):  # a key too long for 64 bits stays text
+        return spelled.cast(pa.int64())
     return text

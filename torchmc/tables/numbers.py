@@ -1,69 +1,72 @@
 """Numbers as they are typed around the world: 0.5, 0,5, 50 %, 1,234.5 and 1.234,5."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchmc.groups.columns import NO_NUMBER
+from torchmc.groups.columns import DIGITS, NO_NUMBER
+from torchmc.tables.cells import all_match, is_text, matches
 from torchmc.tables.table import Table
 
 _GAPS = r" '’\x{a0}\x{202f}"  # noqa: RUF001
-# As programs write numbers, which needs no respelling. 1.234 and 50e-2 do not qualify.
-_PLAIN = r"^-?((0|[1-9]\d{3,})(\.\d+)?|[1-9]\d*(\.(\d\d?|\d{4,}))?)$"
+# At most a decimal mark that cannot be read otherwise. 1.234 and 50e-2 do not qualify.
+_PLAIN = r"^-?((0|[1-9]\d{3,})([.,]\d+)?|[1-9]\d*([.,](\d\d?|\d{4,}))?)$"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
 def _pattern(mark: str) -> str:
-    """Leading zeros make a code, such as 007, so they are not allowed."""
     gap = f"[{_OTHER_MARK[mark]}{_GAPS}]"
-    whole = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}({gap}\d\d)*({gap}\d{{3}})+)"
+    whole = rf"({DIGITS}|[1-9]\d{{0,2}}({gap}\d\d)*({gap}\d{{3}})+)"
     digits = rf"({whole}([{mark}]\d*)?|[{mark}]\d+)"
     return rf"^[-+\x{{2212}}]?({digits}([eE][-+]?\d+|[{_GAPS}]?%)?|(?i:inf|infinity))$"
 
 
 def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """A column of text, trimmed and with null for empty cells; None if it has another type."""
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+    if not is_text(cells):
         return None
     trimmed = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
-    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+    is_empty = pc.equal(trimmed, "")
+    return pc.if_else(is_empty, None, trimmed) if pc.any(is_empty).as_py() else trimmed
 
 
 def holds_numbers(text: pa.ChunkedArray, *, but: tuple[str, ...] = NO_NUMBER) -> bool:
     """Whether each cell is a number, empty or one of ``but``."""
-    either = f"{_pattern('.')}|{_pattern(',')}"
-    return all(
-        pc.all(
-            pc.or_(
-                pc.match_substring_regex(part, either), pc.is_in(part, pa.array(but, part.type))
-            ),
-            min_count=0,
-        ).as_py()
-        for part in (text[:100], text)  # most text shows itself at once
-    )
+    marks = (f"^{re.escape(mark)}$" for mark in but)
+    return all_match(text, "|".join([_pattern("."), _pattern(","), *marks]))
 
 
 def plain(table: Table, name: str, text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Respell the numbers in ``text`` as Python does, and say which cells are numbers."""
-    is_number = _matches(text, _PLAIN)
-    if is_number.sum() + text.null_count == len(text):
-        return text, is_number
-    point, comma = _fits(text, "."), _fits(text, ",")
-    is_number, decimal_comma = point | comma, comma & ~point
-    doubtful = point & comma & _matches(text, "[.,]")
-    if doubtful.any() and _settle(table, name, text, doubtful) == ",":
-        decimal_comma = comma
-    respelled = pc.replace_substring_regex(text, f"[,{_GAPS}]|^[+]", "")
-    if decimal_comma.any():
-        ungrouped = pc.replace_substring_regex(text, f"[.{_GAPS}]|^[+]", "")
-        respelled = pc.if_else(decimal_comma, ungrouped, respelled)
+    is_number, pointed = matches(text, _PLAIN), pc.replace_substring(text, ",", ".")
+    is_odd = ~is_number & np.asarray(text.is_valid())
+    if not is_odd.any():
+        return pointed, is_number
+    # Other spellings are slow to read, so each distinct one is read once.
+    odd = text.filter(is_odd).combine_chunks().dictionary_encode()
+    spellings, codes = odd.dictionary, odd.indices.to_numpy()
+    point, comma = _fits(spellings, "."), _fits(spellings, ",")
+    doubtful = np.zeros_like(is_odd)
+    doubtful[is_odd] = (point & comma & matches(spellings, "[.,]"))[codes]
+    is_number[is_odd] = (point | comma)[codes]
+    is_comma = doubtful.any() and _settle(table, name, text, doubtful) == ","
+    read = _respell(pc.if_else(point | comma, spellings, None), comma & (is_comma | ~point))
+    respelled = pc.coalesce(read, spellings).take(codes)
+    return pa.chunked_array(
+        [pc.replace_with_mask(pointed.combine_chunks(), is_odd, respelled)]
+    ), is_number
+
+
+def _respell(text: pa.Array, decimal_comma: np.ndarray) -> pa.Array:
+    text = pc.if_else(decimal_comma, *(pc.replace_substring(text, mark, "") for mark in ".,"))
+    text = pc.replace_substring_regex(text, f"[{_GAPS}]|^[+]", "")
     for old, new in ((",", "."), ("%", "e-2"), ("\u2212", "-")):
-        respelled = pc.replace_substring(respelled, old, new)
+        text = pc.replace_substring(text, old, new)
     # 50e-2 and .5 are the level 0.5. Other spellings stay, so that no long key loses digits.
-    unusual = pc.and_(is_number, pc.match_substring_regex(respelled, r"[eE]|^-?[.]|[.]$"))
-    usual = pc.if_else(unusual, respelled, None).cast(pa.float64()).cast(text.type)
-    return pc.if_else(is_number, pc.coalesce(usual, respelled), text), is_number
+    unusual = pc.if_else(matches(text, r"[eE]|^-?[.]|[.]$"), text, None)
+    return pc.coalesce(unusual.cast(pa.float64()).cast(text.type), text)
 
 
 def numbers(table: Table, name: str) -> np.ndarray:
@@ -102,14 +105,10 @@ def _settle(table: Table, name: str, text: pa.ChunkedArray, doubtful: np.ndarray
     if not shown and (mark := file_mark(table)):
         return mark
     if not shown and not table.semicolons:  # nothing here speaks against a decimal point
-        doubtful = doubtful & _matches(text, ",")
+        doubtful = doubtful & matches(text, ",")
     table.require(name, ~doubtful, "--decimal . or --decimal , to say if that mark is a decimal")
     return "."
 
 
 def _fits(text: pa.ChunkedArray, mark: str) -> np.ndarray:
-    return _matches(text, _pattern(mark))
-
-
-def _matches(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy()
+    return matches(text, _pattern(mark))

@@ -2,19 +2,23 @@
 
 import codecs
 import io
-import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
+import numpy as np
+import pyarrow as pa
 
+from torchmc.tables.cells import cut_text
 from torchmc.tables.compression import compressing, decompressed
 from torchmc.tables.table import TableError
 
-_ENCODINGS = ["utf-8", "windows-1252", "utf-16le", "utf-16be"]
-# It would log the failure that is raised below.
-logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16le",
+    codecs.BOM_UTF16_BE: "utf-16be",
+}
+_NOT_TEXT = "this is not text in UTF-8, Windows-1252 or marked UTF-16"
 
 
 class TextFile:
@@ -22,21 +26,25 @@ class TextFile:
 
     def __init__(self, path: Path) -> None:
         stored = decompressed(path)
-        if stored in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        self._mark = next(filter(stored.startswith, _MARKS), b"")
+        self.encoding = _MARKS.get(self._mark, "utf-8")
+        self.utf8 = body = stored.removeprefix(self._mark)
+        if not body:
             raise TableError(path, "the file is empty")
-        decoded = UnicodeDammit(stored, user_encodings=_ENCODINGS[:2])
-        self.encoding = decoded.original_encoding
-        garbled = decoded.contains_replacement_characters or "\0" in (decoded.unicode_markup or "")
-        if garbled or self.encoding not in _ENCODINGS:
-            raise TableError(path, "this is not text in UTF-8, Windows-1252 or marked UTF-16")
-        self._body = decoded.detector.markup
-        if self.encoding == "windows-1252":
-            _refuse_broken_utf8(path, self._body)
-        self._mark = stored[: len(stored) - len(self._body)]
+        if self.encoding == "utf-8" and b"\0" not in body and not _is_utf8(body):
+            _refuse_broken_utf8(path, body)
+            self.encoding = "windows-1252"
+        if self.encoding != "utf-8":
+            try:
+                self.utf8 = body.decode(self.encoding).encode()
+            except UnicodeDecodeError:
+                raise TableError(path, _NOT_TEXT) from None
+        if b"\0" in self.utf8:
+            raise TableError(path, _NOT_TEXT)
 
     def lines(self) -> io.TextIOWrapper:
         """The lines, each with its own line ending."""
-        return io.TextIOWrapper(io.BytesIO(self._body), self.encoding, newline="")
+        return io.TextIOWrapper(io.BytesIO(self.utf8), "utf-8", newline="")
 
     def write(self, target: Path, lines: Iterable[str]) -> None:
         """Write ``lines`` in this file's encoding, with its byte-order mark if it had one."""
@@ -44,6 +52,15 @@ class TextFile:
             stream.write(self._mark)
             with io.TextIOWrapper(stream, self.encoding, newline="") as text:
                 text.writelines(lines)
+
+
+def _is_utf8(body: bytes) -> bool:
+    """Decoding would say so too, but only by making a copy."""
+    try:
+        cut_text(body, np.array([0, len(body)])).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _refuse_broken_utf8(path: Path, body: bytes) -> None:
