@@ -12,9 +12,9 @@ from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.files import check_version
-from torchmc.groups import partitions
 from torchmc.groups.columns import Column, as_level, read_columns
 from torchmc.groups.conditions import Condition, evaluate, parse
+from torchmc.groups.partitions import automatically, by_levels, by_quantiles, by_ranges, cross
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 4
@@ -111,17 +111,17 @@ class Groups:
         share = round(self.min_size * rows, 6)
         min_rows = max(1, math.ceil(share if self.min_size < 1 else self.min_size))
         split = {
-            "auto": lambda column, _: partitions.automatically(column, min_rows),
-            "levels": lambda column, _: partitions.by_levels(column, min_rows),
-            "ranges": partitions.by_ranges,
-            "quantiles": partitions.by_quantiles,
+            "auto": lambda column, _: automatically(column, min_rows),
+            "levels": lambda column, _: by_levels(column, min_rows),
+            "ranges": by_ranges,
+            "quantiles": by_quantiles,
         }
         parts = [split[kind](columns[c], setting) for c, (kind, setting) in self._splits.items()]
         self._conditions = self._collect(
             (name, [clause])
             for size in range(1, self.depth + 1)
             for crossed in combinations(parts, size)
-            for name, clause in partitions.cross(crossed, min_rows)
+            for name, clause in cross(crossed, min_rows)
         )
         self._covering, start = {}, 0
         for part in parts:
