@@ -1,4 +1,4 @@
-"""Turn the typed cells of a file into columns."""
+"""Make Arrow columns from a file's cells, and ask what they hold."""
 
 import datetime
 from collections.abc import Sequence

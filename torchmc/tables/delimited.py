@@ -56,7 +56,8 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
         mark = "," if file_mark(table) == "," and delimiter != "," else "."
         added = (repr(value).replace(".", mark) for value in map(float, values))
         title = (header_index + 1, 0, _quoted(inert(name), delimiter))
-        pending = chain([title], zip(rows, widths[is_data] - len(header), added, strict=True))
+        surplus = widths[is_data] - len(header)
+        pending = chain([title], zip(rows.tolist(), surplus.tolist(), added, strict=True))
         file.write(target, _extended(records, delimiter, pending))
 
     cells = {name: columns[position] for name, position in positions.items()}
@@ -139,8 +140,9 @@ def _refuse_open_quote(
     cell = rf' *(?:"{IN_QUOTES}"|[^" {delimiter}][^{delimiter}]*|)'
     leading = f"^(?:{cell}[{delimiter}])*"
     is_closed = matches(records, rf"{leading}{cell}[\r\n]*$")
-    for index in np.flatnonzero(spans | ~is_closed):
-        lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|.+", records[index].as_py())
+    suspects = np.flatnonzero(spans | ~is_closed)
+    for index, record in zip(suspects.tolist(), records.take(suspects).to_pylist(), strict=True):
+        lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|.+", record)
         if not is_closed[index]:
             to_end = matches(records[index : index + 1], f'{leading} *"{IN_QUOTES}$')[0]
             cause = "unexpected end of data" if to_end else f"'{delimiter}' expected after '\"'"
@@ -168,9 +170,9 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
 def _extended(
     records: pa.Array, delimiter: str, cells: Iterator[tuple[int, int, str]]
 ) -> Iterator[str]:
-    """The file's own records, and ``cells`` as (row, its cells beyond the header, text to add)."""
+    """The records, with ``cells`` added: each a row's number, its surplus of cells, and text."""
     due, surplus, cell = next(cells)
-    for number, record in enumerate(map(str, records), start=1):
+    for number, record in enumerate((record.as_py() for record in records), start=1):
         if number == due:
             # The new cell goes before any empty cells past the header.
             body = record.rstrip("\r\n").rsplit(delimiter, max(0, surplus))[0]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchmc.groups.columns import DIGITS
 from torchmc.tables.cells import all_match
 from torchmc.tables.compression import COMPRESSED
-from torchmc.tables.numbers import as_text, holds_numbers, plain
+from torchmc.tables.numbers import as_text, typed_numbers
 from torchmc.tables.table import STANDARD_INPUT, Table, TableError, place
 
 _READERS = {
@@ -35,7 +33,7 @@ def format_of(path: Path) -> str:
 def refuse_other_format(copy: Path, source: Path) -> None:
     """Refuse a name for a copy of ``source`` that would misstate what the copy holds."""
     reader = _reader_of(source)
-    suffix = ".parquet" if reader == "parquet_folder" else format_of(source)
+    suffix = ".parquet" if _is_folder(source) else format_of(source)
     # Standard input and scores.zip name no format, so any name for delimited text will do.
     same = format_of(copy) == suffix or (not suffix and _reader_of(copy) == reader)
     if not same or (reader not in _TEXT and copy.suffix.lower() in _ARCHIVES):
@@ -45,9 +43,12 @@ def refuse_other_format(copy: Path, source: Path) -> None:
         )
 
 
+def _is_folder(path: Path) -> bool:
+    return path != STANDARD_INPUT and path.is_dir()
+
+
 def _reader_of(path: Path) -> str:
-    is_folder = path != STANDARD_INPUT and path.is_dir()
-    return "parquet_folder" if is_folder else _READERS.get(format_of(path), "delimited")
+    return "parquet" if _is_folder(path) else _READERS.get(format_of(path), "delimited")
 
 
 def open_table(
@@ -114,19 +115,8 @@ def _typed(table: Table, name: str) -> Any:
     cells = table.cells[name]
     if (text := as_text(cells)) is None:
         return cells
-    if _reader_of(table.path) in ("parquet", "parquet_folder", "feather"):
+    if _reader_of(table.path) in ("parquet", "feather"):
         return cells.cast(pa.large_string())  # the file says that this is text
-    if text.null_count == len(text):
-        return text.cast(pa.float64())
-    if all_match(text, "^(?i:true|false)$"):
+    if text.null_count < len(text) and all_match(text, "^(?i:true|false)$"):
         return pc.equal(pc.utf8_lower(text), "true")
-    spelled = text
-    if not all_match(text, f"^-?({DIGITS})$"):
-        if not holds_numbers(text, but=()):
-            return text
-        spelled, _ = plain(table, name, text)
-        if not all_match(spelled, r"^-?\d+$"):
-            return spelled.cast(pa.float64())
-    with suppress(pa.ArrowInvalid):  # a key too long for 64 bits stays text
-        return spelled.cast(pa.int64())
-    return text
+    return typed_numbers(table, name, text)

@@ -1,6 +1,7 @@
 """Numbers as they are typed around the world: 0.5, 0,5, 50 %, 1,234.5 and 1.234,5."""
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +41,13 @@ def holds_numbers(text: pa.ChunkedArray, *, but: tuple[str, ...] = NO_NUMBER) ->
 
 def plain(table: Table, name: str, text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Respell the numbers in ``text`` as Python does, and say which cells are numbers."""
-    is_number, pointed = matches(text, _PLAIN), pc.replace_substring(text, ",", ".")
+    return _plain(table, name, text, matches(text, _PLAIN))
+
+
+def _plain(
+    table: Table, name: str, text: pa.ChunkedArray, is_plain: np.ndarray
+) -> tuple[pa.ChunkedArray, np.ndarray]:
+    is_number, pointed = is_plain.copy(), pc.replace_substring(text, ",", ".")
     is_odd = ~is_number & np.asarray(text.is_valid())
     if not is_odd.any():
         return pointed, is_number
@@ -67,6 +74,23 @@ def _respell(text: pa.Array, decimal_comma: np.ndarray) -> pa.Array:
     # 50e-2 and .5 are the level 0.5. Other spellings stay, so that no long key loses digits.
     unusual = pc.if_else(matches(text, r"[eE]|^-?[.]|[.]$"), text, None)
     return pc.coalesce(unusual.cast(pa.float64()).cast(text.type), text)
+
+
+def typed_numbers(table: Table, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A column as integers or floats if every cell is a number or empty, and otherwise as it is."""
+    respelled = text
+    if not all_match(text, f"^-?({DIGITS})$") or text.null_count == len(text):
+        if not holds_numbers(text[:100], but=()):
+            return text
+        is_plain = matches(text, _PLAIN)
+        if not holds_numbers(text.filter(~is_plain), but=()):
+            return text
+        respelled, is_number = _plain(table, name, text, is_plain)
+        if not is_number.any() or not all_match(respelled, r"^-?\d+$"):
+            return respelled.cast(pa.float64())
+    with suppress(pa.ArrowInvalid):  # a key too long for 64 bits stays text
+        return respelled.cast(pa.int64())
+    return text
 
 
 def numbers(table: Table, name: str) -> np.ndarray:

@@ -5,6 +5,7 @@ found first, as views of the text, which numbers them and lets a copy keep their
 """
 
 import re
+from bisect import bisect
 from collections.abc import Collection
 
 import numpy as np
@@ -27,9 +28,10 @@ def split_records(text: bytes, delimiter: str) -> tuple[pa.Array, np.ndarray]:
         cell = rf' *(?:"{IN_QUOTES}"?)?[^{delimiter}\r\n]*'
         record = re.compile(f"{cell}(?:[{delimiter}]{cell})*".encode())
         may_span = matches(cut_text(text, bounds), f'(^|[{delimiter}]) *"{IN_QUOTES}$')
-        for line in np.flatnonzero(may_span):
-            if is_bound[line] and (found := record.match(text, bounds[line])):
-                is_bound[line + 1 : bounds[:-1].searchsorted(found.end(), "right")] = False
+        starts = bounds[:-1].data  # which gives Python's integers, far quicker than NumPy's
+        for line in np.flatnonzero(may_span).tolist():
+            if is_bound[line] and (found := record.match(text, starts[line])):
+                is_bound[line + 1 : bisect(starts, found.end(), line)] = False
     return cut_text(text, bounds[is_bound]), ~is_bound[1:][is_bound[:-1]]
 
 
@@ -119,6 +121,6 @@ def _without_padding(records: pa.Array, delimiter: str) -> tuple[pa.Array, bool]
 
 
 def _joined(records: pa.Array) -> pa.Buffer:
-    """The text of records that are not a slice of others."""
+    """The text of ``records``, which must be a fresh array and not a slice."""
     _, bounds, text = records.buffers()
     return text[: np.frombuffer(bounds, np.int64)[len(records)]]
