@@ -175,6 +175,7 @@ def test_a_stray_byte_in_utf8_does_not_garble_the_other_letters(read):
         ('a, b\n1, "x, y"\n2,  z\n', ["x, y", "z"]),
         ('a,b\n1,5" pipe\n2,"x,"\n', ['5" pipe', "x,"]),
         ('a,b\r1,"x\r\r""y"""\n"",\xa0\r\n2,z', ['x\r\r"y"', "z"]),
+        ("b,a\n\ufeffx,1\n\ufeffy,2\n", ["\ufeffx", "\ufeffy"]),
         ("a,b,c\n1,x\n2,y,,, \n3,z,0\n4,w\n", ["x", "y", "z", "w"]),
     ],
 )

@@ -119,7 +119,9 @@ def _read_body(
         batch = slice(start, start + _BATCH_ROWS)
         if not len(places := start + np.flatnonzero(is_data[batch])):
             continue
-        table, found = parse_columns(records[batch].filter(is_data[batch]), delimiter, usual, skip)
+        table, found = parse_columns(
+            pc.filter(records[batch], is_data[batch]), delimiter, usual, skip
+        )
         widths[places], usual, is_ragged = found, found[len(found) // 2], found < needed
         for extra in range(width, found.max()):
             is_ragged |= matches(pc.utf8_trim_whitespace(table[str(extra)]), ".")

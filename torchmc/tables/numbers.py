@@ -52,7 +52,7 @@ def _plain(
     if not is_odd.any():
         return pointed, is_number
     # Other spellings are slow to read, so each distinct one is read once.
-    odd = text.filter(is_odd).combine_chunks().dictionary_encode()
+    odd = pc.filter(text, is_odd).combine_chunks().dictionary_encode()
     spellings, codes = odd.dictionary, odd.indices.to_numpy()
     point, comma = _fits(spellings, "."), _fits(spellings, ",")
     doubtful = np.zeros_like(is_odd)
@@ -83,7 +83,7 @@ def typed_numbers(table: Table, name: str, text: pa.ChunkedArray) -> pa.ChunkedA
         if not holds_numbers(text[:100], but=()):
             return text
         is_plain = matches(text, _PLAIN)
-        if not holds_numbers(text.filter(~is_plain), but=()):
+        if not holds_numbers(pc.filter(text, ~is_plain), but=()):
             return text
         respelled, is_number = _plain(table, name, text, is_plain)
         if not is_number.any() or not all_match(respelled, r"^-?\d+$"):

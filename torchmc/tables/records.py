@@ -4,6 +4,7 @@ Arrow's parser wants rows of one width, and does not say where they were. So the
 found first, as views of the text, which numbers them and lets a copy keep their bytes.
 """
 
+import codecs
 import re
 from bisect import bisect
 from collections.abc import Collection
@@ -43,7 +44,7 @@ def are_blank(records: pa.Array, delimiter: str) -> np.ndarray:
     # A letter or a digit at the start, or after a first quote, settles most records.
     starts, codes = np.frombuffer(bounds, np.int64)[:-1], np.frombuffer(text, np.uint8)
     blank = ~_IS_ALPHANUMERIC[codes.take(starts + (codes[starts] == ord('"')), mode="clip")]
-    blank[blank] = matches(records.filter(blank), f"^{cell}([{delimiter}]{cell})*$")
+    blank[blank] = matches(pc.filter(records, blank), f"^{cell}([{delimiter}]{cell})*$")
     return blank
 
 
@@ -52,7 +53,7 @@ def parse_rows(records: pa.Array, delimiter: str) -> list[list[str]]:
     rows: list[list[str]] = [[""] if line.strip("\r\n") else [] for line in records.to_pylist()]
     filled = matches(records, r"[^ \r\n]")
     if filled.any():
-        table, widths = parse_columns(records.filter(filled), delimiter, 1)
+        table, widths = parse_columns(pc.filter(records, filled), delimiter, 1)
         for at, row, width in zip(np.flatnonzero(filled), table.to_pylist(), widths, strict=True):
             rows[at] = [row[str(position)] for position in range(width)]
     return rows
@@ -70,7 +71,9 @@ def parse_columns(
         return "skip"
 
     def parse(some: pa.Array, width: int) -> pa.Table:
-        text, names = _joined(some), list(map(str, range(width)))
+        # Arrow drops one byte-order mark, which must not be a cell's own.
+        text = pa.py_buffer(b"".join([codecs.BOM_UTF8, _joined(some)]))
+        names = list(map(str, range(width)))
         kept = {name: pa.string() for name in names if int(name) not in skip} or {"0": pa.string()}
         table = csv.read_csv(
             text,
@@ -88,7 +91,7 @@ def parse_columns(
     if len(table) == len(records):
         return table, widths
     parts = [
-        table if width == likely_width else parse(records.filter(widths == width), width)
+        table if width == likely_width else parse(pc.filter(records, widths == width), width)
         for width in np.unique(widths)
     ]
     by_width = pa.concat_tables(parts, promote_options="default")
