@@ -113,11 +113,11 @@ resource.setrlimit(resource.RLIMIT_AS, (used + 2**31, used + 2**31))
 for groups in ("id", "customer", "a:levels b:levels --depth 2", "c:levels"):
     assert main((audit + groups).split()) == 2
 
-from torchmc.tables.text import TextFile
+from torchmc.tables.text import EncodedText
 def write_and_die(self, target, lines):
     target.write_text(next(lines))
     os.kill(os.getpid(), signal.SIGKILL)
-TextFile.write = write_and_die
+EncodedText.write = write_and_die
 main("apply head scores.csv -o out.csv".split())
 """
     done = in_new_process(program, PYTHONIOENCODING="ascii")

@@ -20,8 +20,8 @@ from torch import Tensor
 from torchmc.groups import CellError, Groups
 from torchmc.groups.columns import NO_NUMBER
 from torchmc.groups.definition import Guessed, Unassigned
-from torchmc.tables import Table, TableError
-from torchmc.tables.numbers import as_text, holds_numbers, plain
+from torchmc.tables import FileColumns, TableError
+from torchmc.tables.numbers import holds_numbers, plain, trimmed_text
 
 _SPLIT = re.compile(r"(?P<column>.+):(?:(?P<levels>levels)|q(?P<count>\d+)|(?P<edges>[-\d.,e]+))")
 _MANY_VALUES = 10_000
@@ -58,7 +58,7 @@ def declare(options: Namespace) -> Groups | None:
 
 
 def fit_groups(
-    groups: Groups, table: Table, positions: np.ndarray | None, count: Tensor | None
+    groups: Groups, table: FileColumns, positions: np.ndarray | None, count: Tensor | None
 ) -> None:
     """Fit ``groups`` on the rows at ``positions``, or on all, each ``count`` times."""
     if count is not None:
@@ -75,7 +75,7 @@ def fit_groups(
         )
 
 
-def assign(groups: Groups | None, table: Table) -> Tensor:
+def assign(groups: Groups | None, table: FileColumns) -> Tensor:
     """Every row's membership ``(N, G)`` in fitted groups."""
     if groups is None:
         return torch.zeros(len(table.rows), 0, dtype=torch.bool)
@@ -85,7 +85,7 @@ def assign(groups: Groups | None, table: Table) -> Tensor:
         return groups(columns)
 
 
-def mention_unseen(groups: Groups, members: Tensor, table: Table) -> None:
+def mention_unseen(groups: Groups, members: Tensor, table: FileColumns) -> None:
     """Warn of levels that have no group, since a misspelt one looks the same as a new one."""
     for column, outside in groups.unassigned(members).items():
         value = table.cells[column][int(outside[0])].as_py()
@@ -107,7 +107,7 @@ def _columns_tested_as_text(groups: Groups) -> set[str]:
     }
 
 
-def _column(table: Table, name: str, numeric: bool | None = None) -> pd.Series:
+def _column(table: FileColumns, name: str, numeric: bool | None = None) -> pd.Series:
     """A column for ``Groups``. Unless fitted groups settle ``numeric``, its cells do."""
     cells = table.cells[name]
     if pa.types.is_nested(cells.type):
@@ -118,10 +118,10 @@ def _column(table: Table, name: str, numeric: bool | None = None) -> pd.Series:
         # All text is read as a dictionary, so one of numbers was not meant as a category.
         values = pa.chunked_array([cells.chunk(0).dictionary])
         plain_text = len(values) > _MANY_VALUES or (
-            (distinct := as_text(values)) is not None and holds_numbers(distinct)
+            (distinct := trimmed_text(values)) is not None and holds_numbers(distinct)
         )
         return (cells.cast(cells.type.value_type) if plain_text else cells).to_pandas()
-    text = as_text(cells)
+    text = trimmed_text(cells)
     if text is not None and (holds_numbers(text) if numeric is None else numeric):
         cells, is_number = plain(table, name, text)
         # Amounts are quicker as floats, which would round a long key.
@@ -132,7 +132,7 @@ def _column(table: Table, name: str, numeric: bool | None = None) -> pd.Series:
 
 
 @contextmanager
-def _located(table: Table, positions: np.ndarray | None = None) -> Iterator[None]:
+def _located(table: FileColumns, positions: np.ndarray | None = None) -> Iterator[None]:
     """Name the file, and the row as the file counts it, in an error about groups."""
     try:
         yield

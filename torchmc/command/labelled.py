@@ -18,9 +18,9 @@ from torchmc._workflow.outputs import Outputs
 from torchmc.command.labels import missing_labels, read_target
 from torchmc.command.scores import read_scores
 from torchmc.groups import Groups
-from torchmc.tables import Table, TableError, open_table
+from torchmc.tables import FileColumns, TableError, open_table
 from torchmc.tables.header import loose
-from torchmc.tables.numbers import as_text, holds_numbers, numbers
+from torchmc.tables.numbers import holds_numbers, numbers, trimmed_text
 
 
 def audit_settings(options: Namespace, groups: Groups | None) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def audit_settings(options: Namespace, groups: Groups | None) -> dict[str, Any]:
 
 def read_labelled(
     path: Path, options: Namespace, groups: Groups | None, *others: str | None
-) -> tuple[Table, Outputs]:
+) -> tuple[FileColumns, Outputs]:
     """The file, with the columns of ``groups`` and any ``others``; and its rows, ungrouped."""
     grouped = groups.columns if groups else []
     if loose(options.label) in map(loose, options.score + grouped):
@@ -51,7 +51,7 @@ def read_labelled(
     )
 
 
-def _with_labels(table: Table, options: Namespace) -> Table:
+def _with_labels(table: FileColumns, options: Namespace) -> FileColumns:
     is_missing = missing_labels(table, options)
     if not is_missing.any():
         return table
@@ -66,7 +66,7 @@ def _with_labels(table: Table, options: Namespace) -> Table:
     return replace(table, cells=cells, rows=np.asarray(table.rows)[~is_missing])
 
 
-def _read_amounts(table: Table, name: str | None, kind: str) -> Tensor | None:
+def _read_amounts(table: FileColumns, name: str | None, kind: str) -> Tensor | None:
     if name is None:
         return None
     amounts = numbers(table, name)
@@ -78,22 +78,22 @@ def _read_amounts(table: Table, name: str | None, kind: str) -> Tensor | None:
     return torch.from_numpy(amounts)
 
 
-def _read_cluster(table: Table, name: str | None) -> Tensor | None:
+def _read_cluster(table: FileColumns, name: str | None) -> Tensor | None:
     """Ids are read as text, so that two files agree whatever their formats."""
     if name is None:
         return None
     if pa.types.is_nested(table.cells[name].type):
         raise TableError(table.path, "a cluster is a single value, not a list", column=name)
-    text: Any = as_text(table.cells[name].cast(pa.large_string()))
+    text: Any = trimmed_text(table.cells[name].cast(pa.large_string()))
     is_known = pc.not_equal(text, "nan").fill_null(False).to_numpy()
     table.require(name, is_known, "an id; give a row that shares nothing one of its own")
     encoded = text.combine_chunks().dictionary_encode()
     return cluster_keys(encoded.dictionary.to_pylist())[encoded.indices.to_numpy().astype(np.int64)]
 
 
-def read_times(table: Table, name: str) -> np.ndarray:
+def read_times(table: FileColumns, name: str) -> np.ndarray:
     """A column of dates or numbers, as values that sort."""
-    cells, text = table.cells[name], as_text(table.cells[name])
+    cells, text = table.cells[name], trimmed_text(table.cells[name])
     times = numbers(table, name)
     if np.isnan(times).all() or (text is not None and not holds_numbers(text)):
         values = (cells if text is None else text).to_pandas().astype("string")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchmc.groups.columns import NO_NUMBER, Level
-from torchmc.tables import Table, TableError
+from torchmc.tables import FileColumns, TableError
 from torchmc.tables.classes import class_name, class_numbers, distinct_labels
 from torchmc.tables.numbers import numbers
 
@@ -19,7 +19,7 @@ _WORDS = {
 }
 
 
-def read_target(table: Table, options: Namespace) -> Tensor:
+def read_target(table: FileColumns, options: Namespace) -> Tensor:
     """Read the labels ``(N,)``: in [0, 1] for one score column, and else the class's index."""
     name = options.label
     if len(options.score) > 1:
@@ -40,7 +40,7 @@ def read_target(table: Table, options: Namespace) -> Tensor:
     return torch.from_numpy(target)
 
 
-def missing_labels(table: Table, options: Namespace) -> np.ndarray:
+def missing_labels(table: FileColumns, options: Namespace) -> np.ndarray:
     """``(N,)`` which labels are blank, or a mark such as NA that names no class."""
     if not np.isnan(numbers(table, options.label)).any():
         return np.zeros(len(table.rows), bool)
@@ -54,11 +54,11 @@ def missing_labels(table: Table, options: Namespace) -> np.ndarray:
     return np.array([level is None or class_name(level) in marks for level in levels])[codes]
 
 
-def _levels(table: Table, name: str) -> tuple[list[Level], np.ndarray]:
+def _levels(table: FileColumns, name: str) -> tuple[list[Level], np.ndarray]:
     return distinct_labels(table.path, name, table.cells[name])
 
 
-def _is_positive(table: Table, name: str, positive: str) -> np.ndarray:
+def _is_positive(table: FileColumns, name: str, positive: str) -> np.ndarray:
     levels, codes = _levels(table, name)
     spelled = [class_name(level) for level in levels]
     if class_name(positive) not in spelled:
@@ -73,7 +73,9 @@ def _is_positive(table: Table, name: str, positive: str) -> np.ndarray:
     return is_positive[codes].astype(float)
 
 
-def _class_indices(table: Table, name: str, scores: list[str], classes: list[str]) -> np.ndarray:
+def _class_indices(
+    table: FileColumns, name: str, scores: list[str], classes: list[str]
+) -> np.ndarray:
     if classes and len(classes) != len(scores):
         raise ValueError(f"--classes names {len(classes)} labels for {len(scores)} score columns")
     levels, codes = _levels(table, name)

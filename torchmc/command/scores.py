@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.tasks import task_of
-from torchmc.tables import Table, TableError
+from torchmc.tables import FileColumns, TableError
 from torchmc.tables.numbers import numbers
 
 
 def read_scores(
-    table: Table, names: Sequence[str], are_logits: bool
+    table: FileColumns, names: Sequence[str], are_logits: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Read one column of scores, or one for each class. Of two, the second is the positive.
 
@@ -22,7 +22,7 @@ def read_scores(
     return (values, None) if are_logits else task_of(values).from_probs(values)
 
 
-def _values(table: Table, names: Sequence[str], are_logits: bool) -> Tensor:
+def _values(table: FileColumns, names: Sequence[str], are_logits: bool) -> Tensor:
     columns = [numbers(table, name) for name in names]
     for name, column in zip(names, columns, strict=True):
         table.require(name, ~np.isnan(column), "a score")

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.files import check_version
+from torchmc.groups.column_splitting import automatically, by_levels, by_quantiles, by_ranges, cross
 from torchmc.groups.columns import Column, as_level, read_columns
 from torchmc.groups.conditions import Condition, evaluate, parse
-from torchmc.groups.partitions import automatically, by_levels, by_quantiles, by_ranges, cross
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 4

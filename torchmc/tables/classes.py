@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow as pa
 
 from torchmc.groups.columns import Level, as_level
+from torchmc.tables.file_columns import TableError
 from torchmc.tables.formats import open_table, read_table
-from torchmc.tables.header import locate, loose
-from torchmc.tables.table import TableError
+from torchmc.tables.header import column_positions, loose
 
 
 def class_name(label: object) -> Level:
@@ -97,6 +97,6 @@ def read_labelled(
 def _header_spelled_as(path: Path, label: str, names: list[str]) -> list[str]:
     """The columns of the header that holds ``label``, with ``names`` for those that they mean."""
     spelling = {loose(name): name for name in names}
-    header = locate(path, open_table(path, [label]).header, ())
+    header = column_positions(path, open_table(path, [label]).header, ())
     # A column without a name is the row numbers that pandas wrote.
     return [spelling.get(loose(name), name) for name in header if not name.startswith("Unnamed: ")]

@@ -11,7 +11,7 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 import pyarrow as pa
 
-from torchmc.tables.table import STANDARD_INPUT, TableError
+from torchmc.tables.file_columns import STANDARD_INPUT, TableError
 
 _ARROW_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 COMPRESSED = (*_ARROW_CODECS, ".xz", ".zip")

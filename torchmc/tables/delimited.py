@@ -10,27 +10,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchmc.tables.cells import matches
+from torchmc.tables.arrow_columns import matches
+from torchmc.tables.file_columns import FOOTER_HINT, FileColumns, TableError, place
 from torchmc.tables.footer import COMPARED_ROWS, is_rule, without_footer
-from torchmc.tables.header import SEARCHED_ROWS, find_header, locate
+from torchmc.tables.header import SEARCHED_ROWS, column_positions, find_header
 from torchmc.tables.numbers import file_mark
 from torchmc.tables.records import IN_QUOTES, are_blank, parse_columns, parse_rows, split_records
 from torchmc.tables.results import inert
-from torchmc.tables.table import FOOTER_HINT, Table, TableError, place
-from torchmc.tables.text import TextFile
+from torchmc.tables.text import EncodedText
 
 _BATCH_ROWS = 2**14  # a ragged or padded row slows only its own batch
 
 
-def read(path: Path, wanted: Sequence[str]) -> Table:
+def read(path: Path, wanted: Sequence[str]) -> FileColumns:
     """Read the wanted columns as text. Titles, empty rows and a footer are passed over."""
-    file = TextFile(path)
+    file = EncodedText(path)
     top = list(islice(file.lines(), SEARCHED_ROWS))
     delimiter, header_index, row_names = _find_layout(top, wanted)
     records, spans = split_records(file.utf8, delimiter)
     header, *below = parse_rows(records[header_index : header_index + 2], delimiter)
     header = [""] * row_names + header
-    positions = locate(path, header, wanted)
+    positions = column_positions(path, header, wanted)
     if row_names and not top[header_index + 1].startswith('"'):
         # Without R's quotes, the name that the header lacks could be another.
         warnings.warn(
@@ -61,7 +61,7 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
         file.write(target, _extended(records, delimiter, pending))
 
     cells = {name: columns[position] for name, position in positions.items()}
-    table = Table(path, header, cells, rows, write_with, semicolons=delimiter == ";")
+    table = FileColumns(path, header, cells, rows, write_with, semicolons=delimiter == ";")
     return table
 
 

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import feather
 
-from torchmc.tables.cells import encoded
-from torchmc.tables.header import locate
-from torchmc.tables.table import Table
+from torchmc.tables.arrow_columns import encoded
+from torchmc.tables.file_columns import FileColumns
+from torchmc.tables.header import column_positions
 
 
-def read(path: Path, wanted: Sequence[str]) -> Table:
+def read(path: Path, wanted: Sequence[str]) -> FileColumns:
     """Read the wanted columns, with their types."""
     with path.open("rb") as file:  # Hugging Face's datasets are streams that are named .arrow
         is_stream = file.read(4) == b"\xff\xff\xff\xff"
     whole = pa.ipc.open_stream(path).read_all() if is_stream else feather.read_table(path)
-    positions = locate(path, whole.column_names, wanted)
+    positions = column_positions(path, whole.column_names, wanted)
     cells = {name: encoded(whole[position]) for name, position in positions.items()}
 
     def write_with(target: Path, name: str, values: np.ndarray) -> None:
@@ -28,4 +28,4 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
         else:
             feather.write_feather(extended, target)
 
-    return Table(path, whole.column_names, cells, range(1, len(whole) + 1), write_with)
+    return FileColumns(path, whole.column_names, cells, range(1, len(whole) + 1), write_with)

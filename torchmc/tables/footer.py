@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchmc.groups.columns import NO_NUMBER
-from torchmc.tables.table import TableError, place
+from torchmc.tables.file_columns import TableError, place
 
 COMPARED_ROWS = 512
 _MOST_FOOTER_ROWS = 30

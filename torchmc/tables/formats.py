@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchmc.tables.cells import all_match
+from torchmc.tables.arrow_columns import all_match
 from torchmc.tables.compression import COMPRESSED
-from torchmc.tables.numbers import as_text, typed_numbers
-from torchmc.tables.table import STANDARD_INPUT, Table, TableError, place
+from torchmc.tables.file_columns import STANDARD_INPUT, FileColumns, TableError, place
+from torchmc.tables.numbers import trimmed_text, typed_numbers
 
 _READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json_records"),
@@ -57,7 +57,7 @@ def open_table(
     *,
     sheet: str | None = None,
     decimal: str | None = None,
-) -> Table:
+) -> FileColumns:
     """Read ``columns``, or all, without interpreting their cells. Arguments as ``read_table``."""
     path = Path(path)
     reader = _reader_of(path)
@@ -71,7 +71,9 @@ def open_table(
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     options = {} if sheet is None else {"sheet": sheet}
     try:
-        table: Table = import_module(f"torchmc.tables.{reader}").read(path, columns, **options)
+        table: FileColumns = import_module(f"torchmc.tables.{reader}").read(
+            path, columns, **options
+        )
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise TableError(path, f"this file cannot be read ({error})") from None
     if len(table.rows) == 0:
@@ -111,9 +113,9 @@ def read_table(
     return pa.table({name: _typed(table, name) for name in table.cells}).to_pandas()
 
 
-def _typed(table: Table, name: str) -> Any:
+def _typed(table: FileColumns, name: str) -> Any:
     cells = table.cells[name]
-    if (text := as_text(cells)) is None:
+    if (text := trimmed_text(cells)) is None:
         return cells
     if _reader_of(table.path) in ("parquet", "feather"):
         return cells.cast(pa.large_string())  # the file says that this is text

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from torchmc.tables.table import TableError
+from torchmc.tables.file_columns import TableError
 
 SEARCHED_ROWS = 100
 
@@ -29,7 +29,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> tuple[i
     return max(scores)[0], scores.index(max(scores))
 
 
-def locate(path: Path, header: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
+def column_positions(path: Path, header: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
     """Map each wanted name, or else every name, to its position in ``header``."""
     names = [name.strip() or f"Unnamed: {index}" for index, name in enumerate(header)]
     spellings = [loose(name) for name in names]

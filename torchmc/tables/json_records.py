@@ -7,31 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from torchmc.tables.cells import as_column
-from torchmc.tables.header import locate
-from torchmc.tables.table import Table, TableError
-from torchmc.tables.text import TextFile
+from torchmc.tables.arrow_columns import column_from_cells
+from torchmc.tables.file_columns import FileColumns, TableError
+from torchmc.tables.header import column_positions
+from torchmc.tables.text import EncodedText
 
 _EXPECTED = "expected one JSON object for each row, each on its own line or all in an array"
 
 
-def read(path: Path, wanted: Sequence[str]) -> Table:
+def read(path: Path, wanted: Sequence[str]) -> FileColumns:
     """Read the wanted keys. A key that an object lacks is a missing value."""
-    file = TextFile(path)
+    file = EncodedText(path)
     records = _records(path, file)
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     cells = {
-        name: as_column([record.get(header[position]) for record in records.values()])
-        for name, position in locate(path, header, wanted).items()
+        name: column_from_cells([record.get(header[position]) for record in records.values()])
+        for name, position in column_positions(path, header, wanted).items()
     }
 
     def write_with(target: Path, name: str, values: np.ndarray) -> None:
         file.write(target, _extended(file.lines().read(), name, values))
 
-    return Table(path, header, cells, list(records), write_with)
+    return FileColumns(path, header, cells, list(records), write_with)
 
 
-def _records(path: Path, file: TextFile) -> dict[int, dict[str, Any]]:
+def _records(path: Path, file: EncodedText) -> dict[int, dict[str, Any]]:
     """The objects, by the number of their line or their place in the array."""
     records: dict[int, Any] = {}
     number = None

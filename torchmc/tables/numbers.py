@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchmc.groups.columns import DIGITS, NO_NUMBER
-from torchmc.tables.cells import all_match, is_text, matches
-from torchmc.tables.table import Table
+from torchmc.tables.arrow_columns import all_match, is_text, matches
+from torchmc.tables.file_columns import FileColumns
 
 _GAPS = r" '’\x{a0}\x{202f}"  # noqa: RUF001
 # At most a decimal mark that cannot be read otherwise. 1.234 and 50e-2 do not qualify.
@@ -24,7 +24,7 @@ def _pattern(mark: str) -> str:
     return rf"^[-+\x{{2212}}]?({digits}([eE][-+]?\d+|[{_GAPS}]?%)?|(?i:inf|infinity))$"
 
 
-def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray | None:
+def trimmed_text(cells: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """A column of text, trimmed and with null for empty cells; None if it has another type."""
     if not is_text(cells):
         return None
@@ -39,13 +39,15 @@ def holds_numbers(text: pa.ChunkedArray, *, but: tuple[str, ...] = NO_NUMBER) ->
     return all_match(text, "|".join([_pattern("."), _pattern(","), *marks]))
 
 
-def plain(table: Table, name: str, text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
+def plain(
+    table: FileColumns, name: str, text: pa.ChunkedArray
+) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Respell the numbers in ``text`` as Python does, and say which cells are numbers."""
     return _plain(table, name, text, matches(text, _PLAIN))
 
 
 def _plain(
-    table: Table, name: str, text: pa.ChunkedArray, is_plain: np.ndarray
+    table: FileColumns, name: str, text: pa.ChunkedArray, is_plain: np.ndarray
 ) -> tuple[pa.ChunkedArray, np.ndarray]:
     is_number, pointed = is_plain.copy(), pc.replace_substring(text, ",", ".")
     is_odd = ~is_number & np.asarray(text.is_valid())
@@ -76,7 +78,7 @@ def _respell(text: pa.Array, decimal_comma: np.ndarray) -> pa.Array:
     return pc.coalesce(unusual.cast(pa.float64()).cast(text.type), text)
 
 
-def typed_numbers(table: Table, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
+def typed_numbers(table: FileColumns, name: str, text: pa.ChunkedArray) -> pa.ChunkedArray:
     """A column as integers or floats if every cell is a number or empty, and otherwise as it is."""
     respelled = text
     if not all_match(text, f"^-?({DIGITS})$") or text.null_count == len(text):
@@ -93,10 +95,10 @@ def typed_numbers(table: Table, name: str, text: pa.ChunkedArray) -> pa.ChunkedA
     return text
 
 
-def numbers(table: Table, name: str) -> np.ndarray:
+def numbers(table: FileColumns, name: str) -> np.ndarray:
     """A column as floats, with NaN for each cell that is not a number."""
     cells = table.cells[name]
-    if (text := as_text(cells)) is not None:
+    if (text := trimmed_text(cells)) is not None:
         respelled, is_number = plain(table, name, text)
         cells = pc.if_else(is_number, respelled, None)
     elif pa.types.is_temporal(cells.type) or pa.types.is_nested(cells.type):
@@ -106,11 +108,11 @@ def numbers(table: Table, name: str) -> np.ndarray:
     return np.require(cells.to_numpy(), requirements="W")
 
 
-def file_mark(table: Table) -> str | None:
+def file_mark(table: FileColumns) -> str | None:
     """The decimal mark that the user stated, or that the columns read agree on."""
     if table.decimal:
         return table.decimal
-    columns = (as_text(cells) for cells in table.cells.values())
+    columns = (trimmed_text(cells) for cells in table.cells.values())
     shown = {mark for text in columns if text is not None for mark in _shown_marks(text)}
     return shown.pop() if len(shown) == 1 else None
 
@@ -121,7 +123,7 @@ def _shown_marks(text: pa.ChunkedArray) -> list[str]:
     return [mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()]
 
 
-def _settle(table: Table, name: str, text: pa.ChunkedArray, doubtful: np.ndarray) -> str:
+def _settle(table: FileColumns, name: str, text: pa.ChunkedArray, doubtful: np.ndarray) -> str:
     """The decimal mark for cells such as 1,234: as stated, as the column shows, or as the file."""
     shown = [table.decimal] if table.decimal else _shown_marks(text)
     if len(shown) == 1:

@@ -10,20 +10,20 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from torchmc.tables.cells import encoded
-from torchmc.tables.header import locate
-from torchmc.tables.table import Table, TableError
+from torchmc.tables.arrow_columns import encoded
+from torchmc.tables.file_columns import FileColumns, TableError
+from torchmc.tables.header import column_positions
 
 # Spark's dates, such as 9999-12-31, overflow in the default of nanoseconds.
 _DATES = {"coerce_int96_timestamp_unit": "us"}
 _WHOLE_OR_NULL = r"0|-?[1-9]\d{0,17}|__HIVE_DEFAULT_PARTITION__"
 
 
-def read(path: Path, wanted: Sequence[str]) -> Table:
+def read(path: Path, wanted: Sequence[str]) -> FileColumns:
     """Read only the wanted columns. A subfolder such as ``year=2024`` gives a column."""
     folder = _open_folder(path) if path.is_dir() else None
     header = (folder.schema if folder else pq.read_schema(path)).names
-    stored = {name: header[at] for name, at in locate(path, header, wanted).items()}
+    stored = {name: header[at] for name, at in column_positions(path, header, wanted).items()}
     names = list(dict.fromkeys(stored.values()))
     if folder:
         columns = folder.to_table(names)
@@ -41,7 +41,7 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
             row_groups = map(file.read_row_group, range(file.num_row_groups))
             _write(target, file.schema_arrow, row_groups, codec, name, values)
 
-    return Table(path, header, cells, range(1, len(columns) + 1), write_with)
+    return FileColumns(path, header, cells, range(1, len(columns) + 1), write_with)
 
 
 def _write(

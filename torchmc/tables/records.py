@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from torchmc.tables.cells import cut_text, matches
+from torchmc.tables.arrow_columns import cut_text, matches
 
 IN_QUOTES = '[^"]*(?:""[^"]*)*'
 _IS_ALPHANUMERIC = np.array([bytes([code]).isalnum() for code in range(256)])

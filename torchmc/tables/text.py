@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from torchmc.tables.cells import cut_text
+from torchmc.tables.arrow_columns import cut_text
 from torchmc.tables.compression import compressing, decompressed
-from torchmc.tables.table import TableError
+from torchmc.tables.file_columns import TableError
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -21,7 +21,7 @@ _MARKS = {
 _NOT_TEXT = "this is not text in UTF-8, Windows-1252 or marked UTF-16"
 
 
-class TextFile:
+class EncodedText:
     """A file in UTF-8, UTF-16 or Windows-1252, which may be compressed."""
 
     def __init__(self, path: Path) -> None:

@@ -11,13 +11,13 @@ from lxml import etree
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
 
-from torchmc.tables.cells import as_column, as_text
+from torchmc.tables.arrow_columns import column_from_cells, spell_cell
+from torchmc.tables.file_columns import FileColumns, TableError
 from torchmc.tables.footer import COMPARED_ROWS, without_footer
-from torchmc.tables.header import SEARCHED_ROWS, find_header, locate
-from torchmc.tables.table import Table, TableError
+from torchmc.tables.header import SEARCHED_ROWS, column_positions, find_header
 
 
-def read(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
+def read(path: Path, wanted: Sequence[str], sheet: str | None = None) -> FileColumns:
     """Read the wanted columns from ``sheet``, or from the one sheet that has them."""
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -25,19 +25,19 @@ def read(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
             grid = _grid(book.get_sheet_by_name(sheet, load_merged_cells=True))
     except CalamineError as error:
         raise TableError(path, f"this workbook cannot be read ({error})") from None
-    header = [as_text(cell) for cell in grid[header_index]]
+    header = [spell_cell(cell) for cell in grid[header_index]]
     body = {
         number: row
         for number, row in enumerate(grid[header_index + 1 :], start=header_index + 2)
-        if any(as_text(cell).strip() for cell in row)
+        if any(spell_cell(cell).strip() for cell in row)
     }
     last = list(body)[-COMPARED_ROWS:]
-    kept = without_footer(path, [list(map(as_text, body[number])) for number in last], last)
+    kept = without_footer(path, [list(map(spell_cell, body[number])) for number in last], last)
     for number in last[kept:]:
         del body[number]
     cells = {
-        name: as_column([row[position] for row in body.values()])
-        for name, position in locate(path, header, wanted).items()
+        name: column_from_cells([row[position] for row in body.values()])
+        for name, position in column_positions(path, header, wanted).items()
         if header[position] or any(row[position] != "" for row in body.values())
     }
     rows = list(body)
@@ -48,7 +48,7 @@ def read(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
         added = {header_index + 1: name, **dict(zip(rows, values.tolist(), strict=True))}
         _write_with(path, target, sheet, len(header) + 1, added)
 
-    return Table(path, header, cells, rows, write_with)
+    return FileColumns(path, header, cells, rows, write_with)
 
 
 def _find_sheet(
@@ -62,7 +62,7 @@ def _find_sheet(
         page = book.get_sheet_by_name(name, load_merged_cells=False)
         if page.height > 1:
             top = page.to_python(skip_empty_area=False, nrows=SEARCHED_ROWS)
-            headers[name] = find_header([list(map(as_text, row)) for row in top], wanted)
+            headers[name] = find_header([list(map(spell_cell, row)) for row in top], wanted)
     if not headers:
         raise TableError(path, "there are no rows of data")
     most = max(found for found, _ in headers.values())

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 
-def as_text(value: Any) -> str:
+def spell_cell(value: Any) -> str:
     """Spell a typed cell as a CSV file would, so that one parser serves every format."""
     if isinstance(value, float):
         if value.is_integer():
@@ -21,14 +21,14 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def as_column(values: Sequence[Any]) -> pa.ChunkedArray:
+def column_from_cells(values: Sequence[Any]) -> pa.ChunkedArray:
     """Typed cells as a column: of floats if there is a fraction and no text, otherwise of text."""
     present = [None if value == "" else value for value in values]
     if all(value is None or type(value) in (int, float) for value in present) and any(
         isinstance(value, float) and not value.is_integer() for value in present
     ):
         return pa.chunked_array([[v and float(v) for v in present]], pa.float64())
-    return pa.chunked_array([[as_text(value) for value in values]], pa.string())
+    return pa.chunked_array([[spell_cell(value) for value in values]], pa.string())
 
 
 def cut_text(text: bytes, bounds: np.ndarray) -> pa.Array:

@@ -30,7 +30,7 @@ class TableError(ValueError):
 
 
 @dataclass
-class Table:
+class FileColumns:
     """Some columns of a file, under the names by which they were asked for."""
 
     path: Path
