@@ -39,6 +39,7 @@ PROGRAMS = {
     + "torchmc.TopLabel(torchmc.GroupSplines()).fit(z, y)(z)",
     "... and fitting and applying `MulticlassTemperatureScaling()`": CLASSES
     + "torchmc.MulticlassTemperatureScaling().fit(z, y)(z)",
+    "... and fitting `GroupSoftmax()`": CLASSES + "torchmc.GroupSoftmax().fit(z, y)",
 }
 SCORES = "--score p --label y --groups"
 LINES = {

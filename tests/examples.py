@@ -21,7 +21,11 @@ BINARY_HEADS = [
     mc.HJZ("gradient_descent"),
     mc.GroupSplines(),
 ]
-MULTICLASS_HEADS = [mc.MulticlassTemperatureScaling(), mc.TopLabel(mc.GroupSplines())]
+MULTICLASS_HEADS = [
+    mc.GroupSoftmax(),
+    mc.MulticlassTemperatureScaling(),
+    mc.TopLabel(mc.GroupSplines()),
+]
 HEADS = BINARY_HEADS + MULTICLASS_HEADS
 
 

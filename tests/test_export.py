@@ -31,6 +31,7 @@ BINARY = [
 HEADS = [
     *BINARY,
     torchmc.MulticlassTemperatureScaling(),
+    torchmc.GroupSoftmax(),
     torchmc.TopLabel(torchmc.IsotonicRegression()),
 ]
 

@@ -46,7 +46,7 @@ def to_onnx(
         path: The file to write.
         example: A batch, which fixes the dtypes. A model needs one: a tensor, a sequence of them,
             or a dict of keyword arguments. For a head it defaults to float32 logits, ``(N,)`` or,
-            for a multiclass head, ``(N, K)`` with any K.
+            for a multiclass head, ``(N, K)`` with any K that it takes.
         dynamic: Which sizes are free in the file, if the model leaves them free. ``sequences`` is
             those of inputs with up to three axes, and ``all`` adds those of images.
 
@@ -75,7 +75,12 @@ def to_onnx(
     served = _Positional(copy.deepcopy(module).cpu(), keywords).eval()
     shapes: _Shapes = {name: {0: "N"} for name in inputs}
     program = None
-    if module is head and head.task.example_shape and (varying or example is None):
+    if (
+        module is head
+        and head.task.example_shape
+        and not head.num_classes
+        and (varying or example is None)
+    ):
         shapes[next(iter(inputs))][1] = "K"
     elif module is not head and varying:
         program = _with_free_sizes(served, inputs, varying)
@@ -200,7 +205,7 @@ def _inputs(
     if example is None:
         if isinstance(module, Calibrated):
             raise ValueError("a model is exported from an example; pass example=one_batch")
-        example = torch.zeros(_ROWS, *module.task.example_shape)
+        example = torch.zeros(_ROWS, *(module.num_classes or k for k in module.task.example_shape))
     if isinstance(example, Tensor):
         example = {"logits" if isinstance(module, Head) else "input": example}
     elif not isinstance(example, dict):

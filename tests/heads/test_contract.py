@@ -126,7 +126,7 @@ def test_weight_two_repeats_a_row(head, device):
     rows, times = rows_for(head), 1 + torch.arange(1000, device=device) % 2
     expected = outputs(head.fit(*(column.repeat_interleave(times, 0) for column in rows)))
     # Shrinkage still counts the row once.
-    tolerance = 0.05 if "GroupSplines" in repr(head) else 1e-5
+    tolerance = 0.05 if "GroupSplines" in repr(head) else 0.1 if "Softmax" in repr(head) else 1e-5
     assert_close(outputs(head.fit(*rows, weight=times)), expected, atol=tolerance, rtol=0)
 
 

@@ -47,8 +47,9 @@ def test_a_version_1_head_still_explains_itself():
     assert len(moves.to_frame()) == (moves.counts > 0).sum() > 0
 
 
-def test_every_head_has_a_version_1_file():
-    assert {type(mc.load(path)) for path in RELEASED.glob("head-*")} == set(map(type, HEADS))
+def test_every_head_has_a_stored_file():
+    stored = RELEASED.parent.glob("format_*/head-*")
+    assert {type(mc.load(path)) for path in stored} == set(map(type, HEADS))
 
 
 def rewrite(path, change):

@@ -68,11 +68,11 @@ def _multicalibrate(audit: Judged, found: list[Line]) -> str:
     text = f"Multicalibrate: {_for_everyone(audit, found)} What stands out is {faults}."
     if others := len(audit.culprits) - len(named):
         text += f" The table marks {others:,} more, which may only overlap with these."
-    advice = "Fit GroupSplines with these groups on held-out rows."
+    of_classes = any(culprit.name in audit.class_names for culprit in named)
+    head = "GroupSoftmax" if of_classes else "GroupSplines"
+    advice = f"Fit {head} with these groups on held-out rows."
     if audit.gain is not None:
-        advice = _after_head(audit)
-    if any(culprit.name in audit.class_names for culprit in named):
-        advice += " For a head to mend a predicted class, give it that class as a group."
+        advice = _after_head(audit) + " GroupSoftmax is the head that mends classes." * of_classes
     return f"{text} {advice}"
 
 

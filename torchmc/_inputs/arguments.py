@@ -47,7 +47,7 @@ def as_binary_logits(logits: Tensor) -> Tensor:
     if logits.ndim == 2 and logits.shape[1] > 2:
         raise ValueError(
             f"logits has {logits.shape[1]} classes, and this is a binary head; "
-            "use MulticlassTemperatureScaling() or TopLabel(head)"
+            "use GroupSoftmax(), MulticlassTemperatureScaling() or TopLabel(head)"
         )
     if logits.ndim not in (1, 2) or (logits.ndim == 2 and logits.shape[1] == 0):
         raise ValueError(

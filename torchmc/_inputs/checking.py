@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import ArrayLike, as_column, as_matrix, shaped_groups
+from torchmc._inputs.classes import as_class_logits, class_target
 from torchmc._inputs.clusters import cluster_keys
 from torchmc._inputs.faults import MAX_WEIGHT, check_values
 from torchmc._inputs.rows import LogitRows, ProbRows
@@ -173,3 +174,11 @@ def rows_to_fit(batch: Batch, logits: Tensor) -> LogitRows:
     if rise < -BEYOND_DOUBT:
         say(BACKWARDS, sure=False)
     return rows
+
+
+def class_rows(batch: Batch) -> LogitRows:
+    """Checked rows of ``(N, K)`` logits, with ``(N, 1)`` class numbers or ``(N, K)`` shares."""
+    target = class_target(batch.target, logits := as_class_logits(batch.logits))
+    given = checked_logits(logits, torch.zeros_like(logits[:, 0]), batch.groups, batch.weight)
+    check_logits(logits)
+    return counted_rows(LogitRows, given._replace(target=target), batch.count, batch.cluster)

@@ -29,6 +29,7 @@ class _SumOverRows(Problem):
         for block in self.blocks[1:]:
             for total, part in zip(sums, self.of_block(point, block), strict=True):
                 total += part
+        self.last_loss = sums[0]
         return sums
 
 
@@ -71,27 +72,38 @@ def fit_logistic(
     return minimise(_SumOverRows(of_block, blocks), torch.zeros_like(scale)) / scale
 
 
-def fit_softmax(features_of: Callable[[Tensor], Tensor], rows: LogitRows) -> Tensor:
-    """``(P,)`` coefficients of least log loss for ``(P, n, K)`` features of ``(n, K)`` logits."""
+def fit_softmax(
+    features_of: Callable[[Tensor], Tensor], rows: LogitRows, start: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """``(P,)`` coefficients, and their least mean log loss.
+
+    Features are ``(P, K, n)``, of ``(K, n)`` logits: sums along a short last axis are slow.
+    """
     logits, weight = rows.logits, rows.weight_or_ones() / rows.weight_or_ones().sum()
 
     def of_block(point: Tensor, block: slice) -> Quadratic:
-        features = features_of(logits[block].double())
-        label = torch.stack([at_label(feature, rows.target[block]) for feature in features])
-        top = features.amax(2)
-        below, label = features - top[..., None], label - top
+        features = features_of(classes_first(logits[block]))
+        below = features - features.amax(1, keepdim=True)
+        label = torch.stack([at_label(feature.T, rows.target[block]) for feature in below])
         scores = (below * point[0, :, None, None]).sum(0)
-        log_probs = scores.log_softmax(1)
-        loss = scores[:, 0] - log_probs[:, 0] - point[0] @ label
-        probs = log_probs.exp_()
-        mean = torch.linalg.vecdot(probs, below)
-        below -= mean[..., None]
-        spread = torch.linalg.vecdot((probs * below)[:, None], below)
-        return tuple((each @ weight[block])[None] for each in (loss, mean - label, spread))  # type: ignore[return-value]
+        top = scores.amax(0)
+        probs = scores.sub_(top).exp_()
+        loss = (total := probs.sum(0)).log() + top - point[0] @ label
+        mean = (probs.div_(total) * below).sum(1)
+        below -= mean[:, None]
+        spread = (below * (probs * weight[block])).flatten(1) @ below.flatten(1).T
+        return (loss @ weight[block])[None], ((mean - label) @ weight[block])[None], spread[None]
 
-    count = len(features_of(logits[:0].double()))
-    blocks = row_blocks(logits.shape[0], 4 * logits.shape[1] * count, logits.device)
-    return minimise(_SumOverRows(of_block, blocks), weight.new_zeros(1, count))[0]
+    count = len(features_of(classes_first(logits[:1])))
+    blocks = row_blocks(logits.shape[0], 2 * logits.shape[1] * count, logits.device)
+    problem = _SumOverRows(of_block, blocks)
+    point = minimise(problem, weight.new_zeros(1, count) if start is None else start[None])
+    return point[0], problem.last_loss[0]
+
+
+def classes_first(values: Tensor) -> Tensor:
+    """``(n, K)`` as ``(K, n)`` in float64."""
+    return values.T.to(torch.float64, memory_format=torch.contiguous_format)
 
 
 def finite_and_infinite(logits: Tensor) -> Tensor:
@@ -120,6 +132,11 @@ def infinity_stand_in(logits: Tensor, fit_apart: Callable[[], Tensor]) -> Tensor
         return most
     slope, size = fit_apart()[:2]
     return torch.where(slope > 0, (size / slope).maximum(1.05 * of_finite).minimum(most), most)
+
+
+def softmax_stand_in(rows: LogitRows) -> Tensor:
+    """:func:`infinity_stand_in` for one factor on ``(N, K)`` logits."""
+    return infinity_stand_in(rows.logits, lambda: fit_softmax(finite_and_infinite, rows)[0])
 
 
 def binary_stand_in(logits: Tensor, target: Tensor, weight: Tensor, with_level: bool) -> Tensor:

@@ -80,6 +80,11 @@ class Head(nn.Module):
         """How many columns of membership the head reads: 0 for a global head."""
         return max(self.columns.shape[0] - 1, 0)
 
+    @property
+    def num_classes(self) -> int | None:
+        """K, for a head that takes only as many classes as it was fitted on."""
+        return None
+
     def fit(
         self,
         logits: ArrayLike,
@@ -152,8 +157,8 @@ class Head(nn.Module):
         self._check_ready(self.columns)
         if not self.smooth:
             raise ValueError(
-                f"{self!r} has steps, and float32 would move scores across them; GroupSplines "
-                "and the temperature, Platt and beta heads can compute in float32"
+                f"{self!r} has steps, and float32 would move scores across them; GroupSplines, "
+                "GroupSoftmax and the temperature, Platt and beta heads can compute in float32"
             )
         narrow = copy.deepcopy(self)
         for head in narrow.modules():

@@ -7,22 +7,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchmc._inputs.checking import Batch, checked_logits, counted_rows
-from torchmc._inputs.classes import as_class_logits, class_target
 from torchmc._inputs.rows import LogitRows
-from torchmc._inputs.slips import BACKWARDS, check_logits, say
-from torchmc._inputs.tasks import TOP_LABEL
-from torchmc._ops.policy import in_blocks
+from torchmc._inputs.slips import BACKWARDS, say
 from torchmc._solvers.logistic import (
     binary_stand_in,
     by_row,
     finite,
-    finite_and_infinite,
     fit_logistic,
     fit_softmax,
-    infinity_stand_in,
+    softmax_stand_in,
 )
 from torchmc.heads.base import Head, Tables
+from torchmc.heads.class_vector import ClassVector
 
 
 class TemperatureScaling(Head):
@@ -84,7 +80,7 @@ class TemperatureScaling(Head):
         return stacked._predict(logits, groups)
 
 
-class MulticlassTemperatureScaling(TemperatureScaling):
+class MulticlassTemperatureScaling(ClassVector, TemperatureScaling):
     """``softmax(logits / T)``: ``(N, K)`` logits to ``(N, K)`` probabilities.
 
     Args:
@@ -95,32 +91,11 @@ class MulticlassTemperatureScaling(TemperatureScaling):
     tensor([[0.5000, 0.2500, 0.2500]])
     """
 
-    task = TOP_LABEL
-
-    def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
-        self._check_ready(logits)
-        width = self._numbers_a_row(as_class_logits(logits))
-        return in_blocks(lambda some: self(some).amax(1), logits, width=width)
-
-    def _read_logits(self, logits: Tensor) -> Tensor:
-        return as_class_logits(logits)
-
-    def _read_rows(self, batch: Batch) -> LogitRows:
-        target = class_target(batch.target, logits := as_class_logits(batch.logits))
-        given = checked_logits(logits, torch.zeros_like(logits[:, 0]), None, batch.weight)
-        check_logits(logits)
-        given = given._replace(target=target)
-        return counted_rows(LogitRows, given, batch.count, batch.cluster)
-
     def _stand_in(self, rows: LogitRows) -> Tensor:
-        return infinity_stand_in(rows.logits, lambda: fit_softmax(finite_and_infinite, rows))
+        return softmax_stand_in(rows)
 
     def _best_factor(self, rows: LogitRows, infinity: Tensor) -> Tensor:
-        return fit_softmax(lambda logits: finite(logits, infinity)[None], rows)
-
-    @classmethod
-    def _predict_batch(cls, heads: Sequence[Self], logits: Tensor, groups: Tensor) -> Tensor:
-        return torch.stack([head._predict(logits, groups).amax(1) for head in heads])
+        return fit_softmax(lambda logits: finite(logits, infinity)[None], rows)[0]
 
     def _numbers_a_row(self, logits: Tensor) -> int:
         return 4 * logits.shape[1]
