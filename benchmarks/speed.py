@@ -27,6 +27,7 @@ from benchmarks import peers
 from benchmarks.printing import duration, print_heading, print_row
 from benchmarks.problems import simulated, simulated_problem
 from benchmarks.timing import choose_device, first_and_median, once
+from torchmc.heads.base import fit_together
 
 CPU = torch.device("cpu")
 
@@ -86,7 +87,7 @@ def jobs(device: torch.device) -> Iterator[Job]:
         peer = peers.fit_multicalibration(type(head).__name__, *on_host)
         yield name, partial(head.fit, *calibration), "multicalibration", peer
     games = [head for head in mc.paper_grid() if isinstance(head, mc.HJZ)]
-    yield "HJZ fit, 20 settings", partial(mc.heads.fit_together, games, *calibration)
+    yield "HJZ fit, 20 settings", partial(fit_together, games, *calibration)
     yield (
         "`GroupSplines` fit",
         partial(mc.GroupSplines().fit, *calibration),
