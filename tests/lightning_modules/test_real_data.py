@@ -48,7 +48,7 @@ def test_feature_widths(real_data):
 
 def test_hmda_leaves_out_the_column_that_gives_the_label_away(real_data):
     data = HMDA("NV", purchaser_type=True, max_rows=20_000)
-    rows = data.frame.drop(columns=["ID", data.label])
+    rows = data.frame.drop(columns="label")
     leaking = data.encode(rows)
     sold = ~leaking["purchaser_type_0"] if "purchaser_type_0" in leaking else leaking.purchaser_type
     assert data.target[sold.to_numpy() > 0].all()
