@@ -26,7 +26,12 @@ MULTICLASS_HEADS = [
     mc.MulticlassTemperatureScaling(),
     mc.TopLabel(mc.GroupSplines()),
 ]
-HEADS = BINARY_HEADS + MULTICLASS_HEADS
+MULTILABEL_HEADS = [
+    mc.PerLabel(mc.GroupSplines()),
+    mc.PerLabel(mc.BetaCalibration()),
+    mc.PerLabel(mc.HKRR(0.1)),
+]
+HEADS = BINARY_HEADS + MULTICLASS_HEADS + MULTILABEL_HEADS
 
 
 def draw(truth, seed=0):
@@ -53,5 +58,34 @@ def rows_for(head, rows=1000, num_groups=4, seed=0):
         return miscalibrated(rows, num_groups, seed)
     generator = torch.Generator().manual_seed(seed)
     logits = torch.randn(rows, 5, generator=generator) * 3
+    if head.task.name == "multilabel":
+        groups = calibrated(rows, num_groups, seed)[2]
+        logits = logits.to(DEVICE)
+        return logits, draw((logits / 2 + groups[:, 1:2] - 0.3).sigmoid(), seed), groups
     target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
     return logits.to(DEVICE), target.to(DEVICE), calibrated(rows, num_groups, seed)[2]
+
+
+def labelled_rows(rows, labels, num_groups=4, rarest=-5.5, seed=0):
+    """``(N, L)`` logits, of labels from rare to common, and overlapping groups."""
+    generator = torch.Generator().manual_seed(seed)
+    logits = 1.5 * torch.randn(rows, labels, generator=generator) + torch.linspace(
+        rarest, 0, labels
+    )
+    groups = torch.rand(rows, num_groups, generator=generator) < torch.linspace(
+        0.1, 0.5, num_groups
+    )
+    return logits.to(DEVICE), groups.to(DEVICE)
+
+
+def draw_classes(probs, seed=0):
+    """Class numbers for ``(N, K, ...)`` probabilities."""
+    generator = torch.Generator().manual_seed(seed + 20_000)
+    chance = torch.rand(probs[:, :1].shape, generator=generator).to(probs.device)
+    return (probs.cumsum(1)[:, :-1] < chance).sum(1)
+
+
+def with_gaps(target, share, mark=-100):
+    return target.masked_fill(
+        draw(torch.full_like(target, share, dtype=torch.float32), 77) > 0, mark
+    )

@@ -33,6 +33,9 @@ HEADS = [
     torchmc.MulticlassTemperatureScaling(),
     torchmc.GroupSoftmax(),
     torchmc.TopLabel(torchmc.IsotonicRegression()),
+    torchmc.PerLabel(torchmc.GroupSplines()),
+    torchmc.PerLabel(torchmc.PlattScaling()),
+    torchmc.PerLabel(torchmc.IsotonicRegression()),
 ]
 
 
@@ -40,9 +43,11 @@ def fitted(head, rows=400):
     """The head, fitted on simulated rows, and inputs at, between and beyond the fitted scores."""
     generator = torch.Generator().manual_seed(0)
     groups = torch.rand(rows, 3, generator=generator) < 0.4
-    if head.task.name == "top_label":
+    if head.task.name != "binary":
         logits = 2 * torch.randn(rows, 4, generator=generator)
         target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
+        if head.task.name == "multilabel":
+            target = torch.bernoulli((logits / 2 + groups[:, :1]).sigmoid(), generator=generator)
         beyond = torch.tensor([[0, -math.inf, -math.inf, -math.inf], [1, 1, -math.inf, 0]])
         beyond = torch.cat([beyond, torch.tensor([[math.inf, 0, 0, 0], [0, 0, 0, 1e30]])])
     else:
@@ -309,3 +314,16 @@ def test_what_cannot_be_exported_says_why(tmp_path):
         to_onnx(torchmc.TemperatureScaling(1.0), tmp_path / "x", dynamic=True)
     with pytest.raises(TypeError, match="takes a head"):
         to_onnx(nn.Identity(), tmp_path / "x.onnx")
+
+
+@pytest.mark.parametrize(
+    "head",
+    [torchmc.GroupSplines(), torchmc.GroupSoftmax(), torchmc.PerLabel(torchmc.GroupSplines())],
+    ids=repr,
+)
+def test_a_dense_example_gives_a_file_for_any_image_size(head, tmp_path):
+    head, _, groups = fitted(head)
+    images = torch.randn(9, head.num_classes or 1, 5, 3, generator=torch.manual_seed(0))
+    assert "(N, " in to_onnx(head, tmp_path / "head.onnx", images)
+    for shaped in (images, images.mT.contiguous(), images[..., :1, :]):
+        assert_same(onnx_runner(tmp_path / "head.onnx"), head, shaped, groups[:9])

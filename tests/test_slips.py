@@ -20,7 +20,10 @@ each_device = pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("head", HEADS, ids=repr)
 def test_probabilities_are_not_taken_for_logits(head):
     logits, target, groups = rows_for(head)
-    if head.task.name == "top_label":
+    if head.task.name == "multilabel":
+        forms = [logits.sigmoid()]
+        target = draw(forms[0])
+    elif head.task.name != "binary":
         forms = [logits.softmax(1)]
     else:
         probs = logits.sigmoid()

@@ -205,8 +205,8 @@ def test_a_fit_on_counts_equals_that_on_the_expanded_rows(head, extra):
     torch.testing.assert_close(*(each(logits, counted["groups"]) for each in heads))
 
 
-@pytest.mark.parametrize("head", [h for h in HEADS if h.task.name == "top_label"], ids=repr)
-def test_many_classes_take_counts_too(head):
+@pytest.mark.parametrize("head", [h for h in HEADS if h.task.name != "binary"], ids=repr)
+def test_many_outputs_take_counts_too(head):
     logits, target, groups = rows_for(head)
     count = torch.arange(1000) % 4
     row, kind = torch.repeat_interleave(count), type(head)

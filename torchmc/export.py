@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from torchmc._inputs.positions import is_dense
 from torchmc._version import __version__
 from torchmc.extras import require
 from torchmc.files import replacing
@@ -46,7 +47,8 @@ def to_onnx(
         path: The file to write.
         example: A batch, which fixes the dtypes. A model needs one: a tensor, a sequence of them,
             or a dict of keyword arguments. For a head it defaults to float32 logits, ``(N,)`` or,
-            for a multiclass head, ``(N, K)`` with any K that it takes.
+            for a multiclass head, ``(N, K)`` with any K that it takes. A dense one,
+            ``(N, C, d1, ...)``, makes a head's file take any trailing sizes.
         dynamic: Which sizes are free in the file, if the model leaves them free. ``sequences`` is
             those of inputs with up to three axes, and ``all`` adds those of images.
 
@@ -75,13 +77,12 @@ def to_onnx(
     served = _Positional(copy.deepcopy(module).cpu(), keywords).eval()
     shapes: _Shapes = {name: {0: "N"} for name in inputs}
     program = None
-    if (
-        module is head
-        and head.task.example_shape
-        and not head.num_classes
-        and (varying or example is None)
-    ):
-        shapes[next(iter(inputs))][1] = "K"
+    first = next(iter(inputs))
+    if module is head and is_dense(inputs[first]):
+        sides = range(2, inputs[first].ndim) if dynamic != "batch" else ()
+        shapes[first] |= {axis: f"D{axis - 1}" for axis in sides}
+    elif module is head and head.task.example_shape and not head.num_classes:
+        shapes[first] |= {1: "K"} if varying or example is None else {}
     elif module is not head and varying:
         program = _with_free_sizes(served, inputs, varying)
     program = program or _export(served, inputs, shapes)

@@ -7,6 +7,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytorch_lightning as pl
 import torch
@@ -14,8 +15,20 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset
 
 import torchmc
-from tests.callback.toys import NAMES, Model, Splits, class_rows, floats, loader, rows, trainer_for
+from tests.callback.toys import (
+    NAMES,
+    Model,
+    Splits,
+    class_rows,
+    floats,
+    label_rows,
+    loader,
+    pixel_rows,
+    rows,
+    trainer_for,
+)
 from torchmc import CalibrationCallback, PlattScaling
+from torchmc._inputs import positions
 
 PROBE = rows(50, 9)
 
@@ -243,10 +256,37 @@ def audit_only(make):
     return {"count": callback.audits["raw"].count, "smece": callback.audits["calibrated"].smece}
 
 
+def of_task(make, task, batches, probe, **settings):
+    callback = CalibrationCallback(group_names=NAMES, task=task, simulations=50, **settings)
+    return outcome(callback, make(callback), Model(), batches, probe=probe)
+
+
+def class_vectors(make):
+    return of_task(make, "multiclass", loader(class_rows(301), 50), class_rows(50, 9))
+
+
+def labels_and_an_idle_rank(make):
+    batches = DataLoader(Stream(label_rows(301), "idle"), 64)
+    return of_task(make, "multilabel", batches, label_rows(50, 9))
+
+
+def sampled_pixels(make):
+    with patch.object(positions, "MOST_POSITIONS", 300):
+        return of_task(
+            make, "multiclass", loader(pixel_rows(61), 7), pixel_rows(5), ignore_index=255
+        )
+
+
+def unsharded_pixels(make):
+    batches = DataLoader(Stream(pixel_rows(31), "unsharded"), 7)
+    return of_task(make, "top_label", batches, pixel_rows(5), ignore_index=255)
+
+
 COMPARED = [
     *(padded, five_rows, one_row, weighted_classes, rows_within_examples, uneven_stream),
     *(idle_first_rank, unsharded_stream, empty_shard, selection, bare_metrics),
     *(calibrate_only, audit_only),
+    *(class_vectors, labels_and_an_idle_rank, sampled_pixels, unsharded_pixels),
 ]
 SCENARIOS = {
     scenario.__name__: scenario

@@ -19,8 +19,7 @@ from tests.callback.toys import (
     trainer_for,
 )
 from torchmc import CalibrationCallback, PlattScaling
-from torchmc._inputs.checking import Batch
-from torchmc._inputs.tasks import BINARY
+from torchmc._inputs.batch import Batch
 from torchmc._workflow import collecting
 
 X, Y, GROUPS = COLUMNS = rows(257)  # the last batch has one row
@@ -134,7 +133,10 @@ def test_soft_labels_are_tested_too():
 @pytest.mark.parametrize(("limit", "value"), [("CHUNK_VALUES", 80), ("CHUNK_BATCHES", 2)])
 def test_validation_memory_is_bounded_and_chunks_change_nothing(monkeypatch, limit, value):
     monkeypatch.setattr(collecting, limit, value)
-    collector, added = collecting.MetricCollector(None, 3, torch.device("cpu"), BINARY), []
+    collector, added = (
+        collecting.MetricCollector(None, 0, collecting.Reading(3, torch.device("cpu"))),
+        [],
+    )
     for x, y, groups in loader(COLUMNS, 10):
         collector.add(batch := Batch(2 * x, y, groups))
         added.append(weakref.ref(batch.logits))

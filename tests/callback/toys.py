@@ -27,6 +27,23 @@ def class_rows(n=600, seed=0, classes=4):
     return x, y, torch.rand(n, 3, generator=generator) < 0.4
 
 
+def label_rows(n=600, seed=0, shape=(3,)):
+    """x is each label's true logit, except the last label's in the last group. Some are unknown."""
+    generator = torch.Generator().manual_seed(seed)
+    x, groups = torch.randn(n, *shape, generator=generator), rows(n, seed)[2]
+    truth = x.clone()
+    truth[groups[:, 2], -1] += 1.5
+    y = torch.bernoulli(truth.sigmoid(), generator=generator)
+    return x, y.masked_fill(torch.rand(y.shape, generator=generator) < 0.1, -100), groups
+
+
+def pixel_rows(n=60, seed=0):
+    """Three classes at 4 x 5 positions, with 255 for the first row of each mask."""
+    x, y, _ = class_rows(20 * n, seed, classes=3)
+    y = y.view(n, 4, 5).byte().index_fill(1, torch.tensor([0]), 255)
+    return x.view(n, 4, 5, 3).movedim(-1, 1), y, rows(n, seed)[2]
+
+
 def loader(columns, batch_size=128):
     return DataLoader(TensorDataset(*columns), batch_size=batch_size)
 

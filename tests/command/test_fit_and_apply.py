@@ -76,10 +76,10 @@ def test_every_method_on_three_classes(scores, run, method):
     settings = {"alpha": 0.1, "discretize": False} if method == "HKRR" else {}
     options = "".join(f" --set {key}={value}" for key, value in settings.items())
     columns = "--score z0 z1 z2 --logits --label y"
-    run(f"fit t.parquet {columns} --holdout 0 -o h --method {method}{options}")
+    run(f"fit t.parquet {columns} --task top_label --holdout 0 -o h --method {method}{options}")
     assert "confidence in the top label" in run("apply h t.parquet -o out.parquet")
     head = getattr(torchmc, method)(**settings)
-    head = (head if head.task.name == "top_label" else torchmc.TopLabel(head)).fit(logits, label)
+    head = (head if head.task.name != "binary" else torchmc.TopLabel(head)).fit(logits, label)
     np.testing.assert_allclose(read_table("out.parquet").calibrated, head.confidence(logits))
 
 

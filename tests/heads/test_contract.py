@@ -47,12 +47,11 @@ def test_fit_returns_the_head_and_leaves_its_inputs_alone(head):
 
 def test_fitting_lowers_the_error(head):
     logits, target, groups = rows_for(head, 6000)
-    before = logits.sigmoid()
     head.fit(logits, target, groups)
-    if head.task.name == "top_label":
-        before, target = logits.softmax(1).amax(1), logits.argmax(1) == target
-    after = head.confidence(logits, groups)
-    assert mc.functional.smooth_ece(after, target) < mc.functional.smooth_ece(before, target)
+    before, outcome = head.task.probs(logits), head.task.outcome(logits, target)
+    after = head(logits, groups) if head.task.output else head.confidence(logits, groups)
+    errors = [mc.functional.smooth_ece(x.flatten(), outcome.flatten()) for x in (after, before)]
+    assert errors[0] < errors[1]
 
 
 def test_an_unfitted_head_raises(head, tmp_path):
@@ -126,7 +125,7 @@ def test_weight_two_repeats_a_row(head, device):
     rows, times = rows_for(head), 1 + torch.arange(1000, device=device) % 2
     expected = outputs(head.fit(*(column.repeat_interleave(times, 0) for column in rows)))
     # Shrinkage still counts the row once.
-    tolerance = 0.05 if "GroupSplines" in repr(head) else 0.1 if "Softmax" in repr(head) else 1e-5
+    tolerance = 1e-5 if "Group" not in repr(head) else 0.1 if head.task.output else 0.05
     assert_close(outputs(head.fit(*rows, weight=times)), expected, atol=tolerance, rtol=0)
 
 

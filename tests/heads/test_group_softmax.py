@@ -7,7 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 
 import torchmc as mc
-from torchmc._inputs.checking import Batch, class_rows
+from torchmc._inputs.batch import Batch
+from torchmc._inputs.checking import class_rows
 from torchmc._solvers.softmax.linear import _Posterior, corrected
 
 

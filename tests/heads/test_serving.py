@@ -57,7 +57,12 @@ def test_gradients_flow_through_a_head(head, rows):
     probs = head.confidence(logits, groups)
     change = (head.confidence(logits.detach() + step * direction, groups) - probs.detach()) / step
     found = torch.autograd.grad(probs.sum(), logits)[0] if probs.requires_grad else 0 * logits
-    assert_close((found * direction).view(rows, -1).sum(1), change, atol=1e-4, rtol=1e-3)
+    assert_close(
+        (found * direction).view(rows, -1).sum(1),
+        change.view(rows, -1).sum(1),
+        atol=1e-4,
+        rtol=1e-3,
+    )
 
 
 @smooth_heads

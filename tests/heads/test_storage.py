@@ -33,7 +33,7 @@ def test_stored_files_give_their_outputs_also_once_saved_again(path, tmp_path):
     mc.load(path).save(tmp_path / "again")
     expected, head = json.loads((path.parent / "expected.json").read_text()), mc.load(path)
     logits = torch.tensor(
-        expected["class logits" if head.task.name == "top_label" else "logits"]
+        expected["logits" if head.task.name == "binary" else "class logits"]
     ).double()
     probs = head(logits, head.groups(expected["columns"]))
     torch.testing.assert_close(probs.float(), torch.tensor(expected["outputs"][path.name]))

@@ -49,7 +49,9 @@ def test_every_kernel_compiles(capability):
         pointers = {"probs": probs, "target": target, "groups": "*i64" if ids else groups}
         pointers |= {"weight": probs, "sums": "*i64", "faults": "*i64"}
         settings = {"SMOOTH": smooth, "WEIGHTED": weighted, "IDS": ids, "ROWS": 64, "GROUPS": 32}
-        code = compiled(kernels.tally_kernel, pointers, SLACK=1.1, MAX_WEIGHT=1e12, **settings)
+        code = compiled(
+            kernels.tally_kernel, pointers, SLACK=1.1, MAX_WEIGHT=1e12, IGNORED=-100, **settings
+        )
         assert code["cubin"]
         assert "fma.rn.f64" not in code["ptx"]
     pointers = {"cell": "*i64", "value": "*fp64", "partial": "*fp64"}
@@ -101,6 +103,28 @@ def test_the_tally_has_the_bits_of_its_torch_form(kind, seed, device, monkeypatc
     assert torch.equal(found, by_torch(lambda: tally(kind(num_groups).to(device), *batch)))
 
 
+@KINDS
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+@pytest.mark.parametrize("seed", range(2))
+def test_so_it_has_with_many_outputs_and_ignored_labels(kind, task, seed, device, monkeypatch):
+    torch.manual_seed(seed)
+    monkeypatch.setattr(kernels, "_ROWS_A_COPY", 100)
+    probs = torch.rand(300, 1 if task == "binary" else 3)
+    target = torch.rand_like(probs)
+    if task == "multiclass":
+        probs, target = probs.softmax(1), target.argmax(1)
+    groups, weight = [(torch.rand(300, 5) < 0.3, None), (torch.arange(300) % 5, probs[:, 0])][seed]
+    batch = (
+        probs.to(device),
+        target.masked_fill(torch.rand(target.shape) < 0.2, -100),
+        groups,
+        weight,
+    )
+    expected = by_torch(lambda: tally(kind(5, task=task).to(device), *batch))
+    monkeypatch.setattr(policy, "_CPU", policy._ACCELERATOR)  # which leaves them to the kernel
+    assert torch.equal(tally(kind(5, task=task).to(device), *batch), expected)
+
+
 @pytest.mark.parametrize(
     ("column", "value", "fault"),
     [
@@ -116,7 +140,7 @@ def test_the_tally_counts_each_fault(column, value, fault, device):
     metric = mc.GroupSmoothECE(3).to(device)
     tally(metric, *columns)
     columns[column][-1] = value
-    kernels.add_tally(metric.sums, metric.faults, columns, True, 1.0, 1e12)
+    kernels.add_tally(metric.sums, metric.faults, columns, True, 1.0, 1e12, -100)
     assert metric.faults.nonzero()[0].item() == fault
 
 
@@ -124,7 +148,9 @@ def test_the_tally_counts_an_unknown_id_and_adds_nothing_for_it(device):
     metric, ones = mc.GroupECE(2).to(device), torch.ones(3, device=device)
     before = tally(metric, ones, ones, ones.long(), None).clone()
     ids = torch.tensor([-1, 2, 10**9], device=device)
-    kernels.add_tally(metric.sums, metric.faults, (ones, ones / 2, ids, None), False, 1.0, 1e12)
+    kernels.add_tally(
+        metric.sums, metric.faults, (ones, ones / 2, ids, None), False, 1.0, 1e12, -100
+    )
     assert metric.faults.tolist() == [0, 0, 0, 0, 0, 3, 0, 0]
     assert torch.equal(metric.sums, before)
 

@@ -37,12 +37,22 @@ def cross_fitted(rows: ProbRows, traits: Traits) -> tuple[ProbRows, Tensor]:
 
 
 def after_global_correction(
-    rows: ProbRows, node: Tensor, names: list[str], traits: Traits, scale: Scale, settings: Settings
+    rows: ProbRows,
+    names: list[str],
+    traits: Traits,
+    scale: Scale,
+    settings: Settings,
+    of_others: Tensor | None,
 ) -> tuple[list[Culprit], Tensor, Tensor]:
-    """The culprits, worst first; and each group's mean score minus outcome, and its error."""
+    """The culprits, worst first; and each group's mean score minus outcome, and its error.
+
+    ``of_others`` are the simulated maxima of the outputs that are tested beside this one.
+    """
     raw, probs = cross_fitted(rows, traits)
-    rows, node = raw.with_probs(probs), node if raw is rows else scale.at_rank(raw.probs, NODES)
-    test = Test(raw, measured_noise(rows, traits), scale, settings)
+    rows, node = raw.with_probs(probs), scale.at_rank(raw.probs, NODES)
+    noise = measured_noise(rows, traits)
+    test = Test(settings.null(raw, noise), noise, scale, settings)
+    test.maxima = test.maxima if of_others is None else test.maxima.maximum(of_others)
     residuals = test.means(rows, node, torch.sub)
     smece = smooth_error(residuals_by_cell(rows, MESH))
     error = error_on_own_scale(residuals, scale) if scale.is_rare else smece
@@ -52,7 +62,11 @@ def after_global_correction(
     off = {group: rest for group, (is_off, *rest) in enumerate(figures) if is_off}
     named = _distinct({g: rest[-1] for g, rest in off.items()}, residuals, rows, node, test, scale)
     worst_first = sorted(off, key=lambda group: -off[group][2])
-    return [Culprit._make([names[g], *off[g][:3], g in named]) for g in worst_first], bias, error
+    return (
+        [Culprit._make([names[g], *off[g][:3], g in named, None]) for g in worst_first],
+        bias,
+        error,
+    )
 
 
 def _distinct(

@@ -4,19 +4,22 @@ import math
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from torchmc._audit.error_map import SATURATION, error_map
 from torchmc._audit.lines import (
     Line,
     decimals_of,
+    kind_of_line,
     lines_of,
     sparse_density,
     worst_groups,
 )
-from torchmc._audit.results import Judged
+from torchmc._audit.results import Judged, JudgedByOutput
 from torchmc._figures.style import (
     BAND,
     FINE,
@@ -32,10 +35,13 @@ from torchmc._figures.style import (
 
 
 @styled
-def plot_reliability(audit: Judged, group: int | str | None = None) -> Figure:
+def plot_reliability(
+    audit: Judged, group: int | str | None = None, *, output: int | str | None = None
+) -> Figure:
     """The smoothed reliability diagram of one group, by index or name, or of everyone.
 
-    The curve is thick where the rows are. A calibrated model's would keep to the grey band.
+    The curve is thick where the rows are. A calibrated model's would keep to the grey band. Of
+    many classes or labels it shows ``output``, or else the worst.
 
     >>> import torch, torchmc
     >>> probs = torch.linspace(0, 1, 500)
@@ -43,6 +49,14 @@ def plot_reliability(audit: Judged, group: int | str | None = None) -> Figure:
     >>> plot_reliability(audit, "high").axes[0].get_title("left")
     'high (350 rows)'
     """
+    of_output = ""
+    if isinstance(audit, JudgedByOutput):
+        output = audit.output_names[output] if isinstance(output, int) else output
+        if (output := audit.worst[0] if output is None else output) not in audit.outputs:
+            raise ValueError(f"The audit has no labels of {output!r}.")
+        audit, of_output = audit.outputs[output], f"{output}: "
+    elif output is not None:
+        raise ValueError('output goes with an audit whose task is "multiclass" or "multilabel".')
     names = audit.names + audit.class_names
     if isinstance(group, str) and group not in names:
         raise ValueError(f"The audit has no group {group!r}.")
@@ -76,7 +90,9 @@ def plot_reliability(audit: Judged, group: int | str | None = None) -> Figure:
         axes.text(0.05, 0.84, note, color=MUTED, zorder=1000)
     across, up = audit.task.axes
     axes.set(xlabel=across, ylabel=up)
-    axes.set_title(f"{shortened(line.name, 28)} ({line.rows:,} rows)", fontsize=11, pad=10)
+    axes.set_title(
+        f"{shortened(of_output + line.name, 28)} ({line.rows:,} rows)", fontsize=11, pad=10
+    )
     return figure
 
 
@@ -92,10 +108,9 @@ def plot_before_after(before: Judged, after: Judged, *, max_groups: int = 30) ->
     >>> len(plot_before_after(audit, audit).axes)
     2
     """
-    names = before.names + before.class_names
-    if names != after.names + after.class_names:
-        raise ValueError("The two audits must have the same groups, in the same order.")
     found = [lines_of(before), lines_of(after)]
+    if (names := [line.name for line in found[0][:-1]]) != [line.name for line in found[1][:-1]]:
+        raise ValueError("The two audits must have the same groups, in the same order.")
     shown = worst_groups([before, after], max_groups)
     shown.sort(key=lambda index: found[0][index].smece, reverse=True)
     panels = [[each[index] for index in (-1, *shown)] for each in found]
@@ -115,7 +130,7 @@ def plot_before_after(before: Judged, after: Judged, *, max_groups: int = 30) ->
     pair[0].set(xlim=(0, 1.16 * widest), ylim=(heights[-1] + 0.7, -1.1))
     pair[0].set_yticks(heights, [f"{shortened(f.name, 36)}  ({f.rows:,})" for f in panels[0]])
     pair[0].get_yticklabels()[0].set_fontweight("bold")
-    scope = f"The {len(shown)} worst of {len(names):,} groups"
+    scope = f"The {len(shown)} worst of {len(names):,} {kind_of_line(before).split()[0]}"
     pair[0].annotate(
         f"{scope if len(shown) < len(names) else 'Group'}  (rows)",
         (0, 1),
@@ -131,6 +146,43 @@ def plot_before_after(before: Judged, after: Judged, *, max_groups: int = 30) ->
         Line2D([], [], color=FINE, marker="o", linestyle="", label="Not flagged"),
     ]
     figure.legend(handles=legend, loc="outside lower center", ncols=3, handletextpad=0.5)
+    return figure
+
+
+@styled
+def plot_error_map(audit: Judged, *, max_outputs: int = 40, max_groups: int = 30) -> Figure:
+    """Where each class or label is too high or too low, by group. Past the limits, the worst.
+
+    A colour is pale where noise could explain the error, and a flagged pair has a dot.
+
+    >>> import torch, torchmc
+    >>> probs = torch.linspace(0, 1, 1000).view(500, 2)
+    >>> audit = torchmc.audit(probs, probs.round(), probs[:, :1] > 0.3, task="multilabel")
+    >>> plot_error_map(audit).axes[0].images[0].get_array().shape
+    (2, 2)
+    """
+    if not isinstance(audit, JudgedByOutput):
+        raise ValueError('A map needs an audit whose task is "multiclass" or "multilabel".')
+    grid = error_map(audit, max_outputs, max_groups)
+    outputs, groups = ([shortened(name, 28) for name in names] for names in grid[:2])
+    width = max(3.2 + 0.08 * max(map(len, outputs)) + 0.36 * len(groups), 6)
+    height = max(1.4 + 0.06 * max(map(len, groups)) + 0.28 * len(outputs), 4)
+    figure = Figure(figsize=(width, height))
+    axes = figure.add_subplot()
+    stops = [(0, FINE), (0.3, "#dbe8f3"), (0.5, "white"), (0.7, "#f8e0da"), (1, OFF)]
+    colours = LinearSegmentedColormap.from_list("bias", stops).with_extremes(bad=BAND)
+    image = axes.imshow(grid.strength, colours, vmin=-1, vmax=1, aspect="auto")
+    down, across = np.nonzero(grid.flagged)
+    axes.scatter(across, down, s=16, color=INK)
+    axes.axvline(0.5, color=MUTED, linewidth=1)
+    axes.set_xticks(range(len(groups)), groups, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(outputs)), outputs)
+    axes.tick_params(length=0, labelcolor=INK)
+    axes.set_title(f"Verdict: {audit.verdict}", fontsize=13, fontweight="bold", pad=24)
+    caption(axes, f"A dot marks a flagged pair. {grid.scope}", MUTED)
+    marks = {-1: "Too low", -1 / SATURATION: "Detectably", 0: "Right"}
+    marks |= {1 / SATURATION: "Detectably", 1: "Too high"}
+    figure.colorbar(image, aspect=30).set_ticks(list(marks), labels=list(marks.values()))
     return figure
 
 

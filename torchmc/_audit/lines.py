@@ -1,10 +1,12 @@
 """An audit as plain rows, which the plots, the page and the TensorBoard table all show."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from torchmc._audit.results import Judged
+from torchmc._audit.results import EVERYONE, Judged, JudgedByOutput
 
 
 class Line(NamedTuple):
@@ -25,14 +27,67 @@ class Line(NamedTuple):
     expected: float
     error: float
     recalibrated_score: float
+    concern: int  # 1 for a culprit, and 2 for one that the summary may name
+    tolerance: float
+
+
+_lines: WeakKeyDictionary[Judged, list[Line]] = WeakKeyDictionary()
 
 
 def lines_of(audit: Judged) -> list[Line]:
-    """Those of the groups, of the predicted classes and, last, of the whole population."""
+    """Those of the groups, of the predicted classes and, last, of the whole population.
+
+    With many outputs: those of each in turn, and last the mean over them for everyone.
+    """
+    if audit not in _lines:
+        _lines[audit] = _of_outputs(audit) if isinstance(audit, JudgedByOutput) else _of_one(audit)
+    return _lines[audit]
+
+
+def _of_one(audit: Judged) -> list[Line]:
+    concern = {culprit.name: 1 + culprit.named for culprit in audit.culprits}
     return [
-        Line(record["group"], record["count"], *(record[name] for name in Line._fields[2:]))
+        Line(
+            *(record[key] for key in ("group", "count", *Line._fields[2:-2])),
+            concern=concern.get(record["group"], 0),
+            tolerance=audit.tolerance,
+        )  # type: ignore[misc]
         for record in audit.records()
     ]
+
+
+def _of_outputs(audit: JudgedByOutput) -> list[Line]:
+    found = {output: lines_of(each) for output, each in audit.outputs.items()}
+    overall = dict(
+        zip(Line._fields, zip(*(x[-1] for x in found.values()), strict=True), strict=True)
+    )
+    mean = {key: statistics.fmean(values) for key, values in overall.items() if key != "name"}
+    mean |= {"name": f"{EVERYONE}, mean over {audit.task.outputs}", "concern": 0}  # type: ignore[dict-item]
+    mean |= {key: max(overall[key]) for key in ("rows", "flagged")} | {"p_value": math.nan}
+    pairs = (x._replace(name=f"{output}: {x.name}") for output, own in found.items() for x in own)
+    return [*pairs, Line._make(mean[key] for key in Line._fields)]
+
+
+def located(audit: Judged, index: int) -> tuple[Judged, int]:
+    """The audit of one outcome that a line comes from, and its index there. For the last line of
+    many outputs, that is the worst one's whole population."""
+    if not isinstance(audit, JudgedByOutput):
+        return audit, index
+    if index == -1:
+        return audit.outputs[audit.worst[0]], index
+    output, group = divmod(index, len(audit.names) + 1)
+    return list(audit.outputs.values())[output], group
+
+
+def hidden(audit: Judged, shown: int) -> str:
+    """What is to be said of the lines that a table of the worst leaves out."""
+    if (left := len(lines_of(audit)) - 1 - shown) <= 0:
+        return ""
+    return f"{left:,} more {kind_of_line(audit)} have smaller errors or no rows."
+
+
+def kind_of_line(audit: Judged) -> str:
+    return f"pairs of {audit.task.output} and group" if audit.task.output else "groups"
 
 
 def rounded(value: float, decimals: int, digits: int = 2) -> str:
@@ -49,11 +104,11 @@ def rounded(value: float, decimals: int, digits: int = 2) -> str:
 def columns_of(audit: Judged) -> dict[str, str]:
     """The fields of a line that a table shows, and their headings."""
     columns = {"rows": "rows", "mean_score": "mean score", "observed_rate": "observed"}
-    if audit.rare and audit.overall.observed_rate < 0.5:
+    if audit.rare and lines_of(audit)[-1].observed_rate < 0.5:
         columns |= {"expected": "expected", "events": "events"}
     columns |= {"error": "error"} if audit.rare else {"ece": "ECE"}
     columns |= {"smece": "smECE", "noise_floor": "noise floor", "p_value": "p-value"}
-    if audit.culprits:
+    if audit.culprits and not audit.task.output:
         columns["recalibrated_score"] = "mean if recalibrated"
     return columns
 
@@ -62,6 +117,8 @@ def decimals_of(audit: Judged) -> int:
     """Enough to show two digits of the tolerance, and of each group's rarer outcome."""
     pairs = ((group.mean_score, group.observed_rate) for group in lines_of(audit) if group.rows)
     rates = [min(max(pair), 1 - min(pair)) for pair in pairs]
+    if audit.task.output:  # of many, one that is hardly ever seen must not set the digits for all
+        rates = [statistics.median(rates)]
     rates.append(rates[-1] / 10 if audit.rare else 1)
     return min(len(rounded(min(rate for rate in [*rates, 1] if rate > 1e-12), 3)) - 2, 8)
 
@@ -83,18 +140,15 @@ def worst_groups(audits: Sequence[Judged], limit: int | None = None) -> list[int
     """Indices of the groups that have rows, worst first in any of the audits.
 
     Those that a verdict names lead, then the flagged ones, each by their error beyond noise.
+    That is counted in tolerances, which puts each of many outputs on its own scale.
     """
     concerns: dict[int, list[tuple[int, bool, float]]] = {}
     for audit in audits:
-        named = {culprit.name: 1 + culprit.named for culprit in audit.culprits}
-        for index, group in enumerate(lines_of(audit)[:-1]):
-            if group.rows:
-                concern = (
-                    named.get(group.name, 0),
-                    group.flagged,
-                    group.smece - group.noise_ceiling,
-                )
-                concerns.setdefault(index, []).append(concern)
+        for index, line in enumerate(lines_of(audit)[:-1]):
+            if line.rows:
+                unit = line.tolerance if audit.task.output and line.flagged else 0
+                excess = (line.smece - line.noise_ceiling) / (unit or 1)
+                concerns.setdefault(index, []).append((line.concern, line.flagged, excess))
     return sorted(concerns, key=lambda index: max(concerns[index]), reverse=True)[:limit]
 
 

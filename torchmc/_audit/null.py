@@ -100,9 +100,11 @@ class CalibratedLabels:
     two-point draw of the same variance and skew as their sum, so the cost does not grow with N.
     """
 
-    def __init__(self, rows: ProbRows, noise: Noise, simulations: int, seed: int) -> None:
+    def __init__(
+        self, rows: ProbRows, noise: Noise, simulations: int, seed: int, outputs: int = 1
+    ) -> None:
         self.total, self.standard_error = noise.total, noise.standard_error
-        chosen, share = self._stand_ins(rows, noise)
+        chosen, share = self._stand_ins(rows, noise, rows.groups.num_groups * outputs)
         by_score = rows.probs[chosen].argsort(stable=True)
         chosen, share = chosen[by_score], share[by_score]
         self.probs, variance = rows.probs[chosen], noise.of_rows[chosen] * share
@@ -115,13 +117,13 @@ class CalibratedLabels:
         self.members = groups.member_lists()
         self.draws = Draws(chosen.shape[0], simulations, seed, chosen.device)
 
-    def _stand_ins(self, rows: ProbRows, noise: Noise) -> tuple[Tensor, Tensor]:
+    def _stand_ins(self, rows: ProbRows, noise: Noise, tested: int) -> tuple[Tensor, Tensor]:
         """Sample observations in proportion to their largest share of any group's variance.
 
         Returns their rows, and how many times its row's variance each stands for.
         """
         fewest, most = _DRAWS_PER_GROUP
-        draws = min(max(_DRAWS // rows.groups.num_groups, fewest), most)
+        draws = min(max(_DRAWS // tested, fewest), most)
         of_groups = noise.variance
         if rows.weight is not None or rows.cluster is not None:  # then that may be far from the sum
             of_groups = rows.groups.totals(noise.of_rows.__getitem__)

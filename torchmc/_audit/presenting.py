@@ -1,10 +1,11 @@
 """The result of an audit, with the ways to show it."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torchmc._audit import printing
-from torchmc._audit.results import Judged
+from torchmc._audit.results import Judged, JudgedByOutput
 from torchmc._audit.summary import summary
 from torchmc._inputs.tasks import TOP_LABEL
 
@@ -36,13 +37,19 @@ class Audit(Judged):
             {key: None if value != value else value for key, value in record.items()}
             for record in self.records()
         )
-        keys = ("verdict", "summary", "alpha", "tolerance", "soft_labels", "top_label")
         return {
-            **{key: getattr(self, key) for key in (*keys, "backwards", "rows_needed")},
-            "culprits": [culprit._asdict() for culprit in self.culprits],
+            **self._verdict_as_dict(),
             "overall": overall,
             "groups": groups[: len(self.names)],
             "classes": groups[len(self.names) :],
+        }
+
+    def _verdict_as_dict(self) -> dict[str, Any]:
+        keys = ("verdict", "summary", "alpha", "tolerance", "soft_labels", "top_label")
+        return {
+            **{key: getattr(self, key) for key in (*keys, "backwards", "rows_needed", "sampled")},
+            "task": self.task.name,
+            "culprits": [culprit._asdict() for culprit in self.culprits],
         }
 
     def beside(self, after: "Audit") -> str:
@@ -57,3 +64,14 @@ class Audit(Judged):
 
     def __repr__(self) -> str:
         return printing.report(self)
+
+
+class AuditByOutput(JudgedByOutput, Audit):
+    """That of many classes or labels, with the attributes of :class:`JudgedByOutput`."""
+
+    outputs: Mapping[str, Audit]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The verdict, and under ``"outputs"`` each one's own."""
+        outputs = [{"output": name, **audit.to_dict()} for name, audit in self.outputs.items()]
+        return {**self._verdict_as_dict(), "worst": self.worst, "outputs": outputs}

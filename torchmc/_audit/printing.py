@@ -2,7 +2,15 @@
 
 import textwrap
 
-from torchmc._audit.lines import Line, cells, columns_of, decimals_of, lines_of, worst_groups
+from torchmc._audit.lines import (
+    Line,
+    cells,
+    columns_of,
+    decimals_of,
+    hidden,
+    lines_of,
+    worst_groups,
+)
 from torchmc._audit.results import Judged
 from torchmc._audit.summary import summary
 
@@ -27,19 +35,32 @@ def _aligned(table: list[list[str]]) -> list[str]:
 
 
 def report(audit: Judged) -> str:
-    """A table of the groups, then the summary."""
-    columns, decimals = columns_of(audit), decimals_of(audit)
-    table, culprits = [["group", *columns.values(), ""]], {c.name for c in audit.culprits}
-    for row in lines_of(audit):
-        remark = "off" if row.flagged else "off if recalibrated" * (row.name in culprits)
+    """A table of the groups, or of the worst pairs of output and group; then the summary."""
+    columns, decimals, found = columns_of(audit), decimals_of(audit), lines_of(audit)
+    if audit.task.output:
+        found = [found[index] for index in (*worst_groups([audit], _MOST_COMPARED), -1)]
+    table = [[_heading(audit), *columns.values(), ""]]
+    for row in found:
+        remark = "off" if row.flagged else "off if recalibrated" * bool(row.concern)
         table.append([_name(row), *cells(row, columns, decimals), remark])
-    return "\n".join([*_aligned(table), "", _wrapped(audit)])
+    return "\n".join([*_aligned(table), *_rest(audit, len(found) - 1), "", _wrapped(audit)])
+
+
+def _heading(audit: Judged) -> str:
+    return f"{audit.task.output}: group" if audit.task.output else "group"
+
+
+def _rest(audit: Judged, shown: int) -> list[str]:
+    return [f"({note})"] if (note := hidden(audit, shown)) else []
 
 
 def comparison(before: Judged, after: Judged) -> str:
     """The worst groups and everyone, in two audits of the same rows; then both verdicts."""
     headings = ["mean before", "after", "observed", "smECE before", "after", "noise floor"]
-    table, shown = [["group", "rows", *headings, ""]], worst_groups([before, after], _MOST_COMPARED)
+    table, shown = (
+        [[_heading(before), "rows", *headings, ""]],
+        worst_groups([before, after], _MOST_COMPARED),
+    )
     pairs, decimals = list(zip(lines_of(before), lines_of(after), strict=True)), decimals_of(after)
     remarks = {(1, 0): "was off", (1, 1): "still off", (0, 1): "now off"}
     for old, new in (pairs[index] for index in [*shown, -1]):
@@ -49,9 +70,7 @@ def comparison(before: Judged, after: Judged) -> str:
         new_mean, *errors = cells(new, ["mean_score", "smece", "noise_floor"], decimals)
         remark = remarks.get((old.flagged, new.flagged), "")
         table.append([_name(old), rows, mean, new_mean, observed, smece, *errors, remark])
-    lines = _aligned(table)
-    if hidden := len(pairs) - 1 - len(shown):
-        lines.append(f"({hidden:,} more groups have smaller errors or no rows.)")
+    lines = _aligned(table) + _rest(before, len(shown))
     lines.append("The noise floor is the smECE that a calibrated model would show on these rows.")
     for when, audit in (("before", before), ("after", after)):
         lines += ["", f"Verdict {when}: {audit.verdict}", _wrapped(audit)]

@@ -8,21 +8,26 @@ from importlib.resources import files
 import jinja2
 import numpy as np
 
+from torchmc._audit.error_map import error_map
 from torchmc._audit.lines import (
     cells,
     columns_of,
     decimals_of,
+    hidden,
     lines_of,
+    located,
     rounded,
     sparse_density,
     worst_groups,
 )
-from torchmc._audit.results import Judged
+from torchmc._audit.results import Judged, JudgedByOutput
 from torchmc._audit.summary import summary
 from torchmc._errors.scale import marked_scores
 from torchmc.files import replacing
 
 MAX_DIAGRAMS = 256
+_MOST_PAIRS, _MOST_IN_MARKDOWN = 60, 20  # of an output and a group, in a table
+_MAP_OUTPUTS, _MAP_GROUPS = 100, 40
 _SIDE = 200  # of a diagram, in the SVG's integer units
 _POINTS = 51
 
@@ -31,7 +36,7 @@ def write_html(audit: Judged, path: str | os.PathLike[str]) -> None:
     """Write the verdict, each group's error against its noise band, and reliability diagrams.
 
     The page has no script and loads nothing. The table lists every group, worst first; the 256
-    worst get a diagram.
+    worst get a diagram. Many outputs get a map by group, and their worst pairs.
 
     >>> import pathlib, tempfile, torch, torchmc
     >>> probs = torch.linspace(0, 1, 500)
@@ -41,8 +46,11 @@ def write_html(audit: Judged, path: str | os.PathLike[str]) -> None:
     ...     "&lt;b&gt;" in page.read_text("utf-8")
     True
     """
-    found, order = lines_of(audit), _order(audit)
-    drawn = [index for index in order if not math.isnan(found[index].smece)]
+    found, order = lines_of(audit), _order(audit, _MOST_PAIRS)
+    many = isinstance(audit, JudgedByOutput)
+    drawn = [index for index in order[many:] if not math.isnan(found[index].smece)]
+    sources = {index: located(audit, index) for index in drawn[: MAX_DIAGRAMS + 1]}
+    frames = list(dict.fromkeys(source for source, _ in sources.values()))
     template = jinja2.Template(
         files(__package__).joinpath("report.html").read_text("utf-8"),
         autoescape=True,
@@ -50,7 +58,9 @@ def write_html(audit: Judged, path: str | os.PathLike[str]) -> None:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    widest = np.nan_to_num([(f.smece, f.noise_ceiling) for f in found]).max()
+    widest = np.nan_to_num(
+        [(f.smece, f.noise_ceiling) for f in map(found.__getitem__, order)]
+    ).max()
     columns, decimals = columns_of(audit), decimals_of(audit)
     page = template.render(
         audit=audit,
@@ -60,8 +70,16 @@ def write_html(audit: Judged, path: str | os.PathLike[str]) -> None:
         scale=1.05 * widest,
         decimals=decimals,
         tolerance=rounded(audit.tolerance, 2, digits=1 if audit.tolerance == 0.01 else 2),
-        ticks=_ticks(audit),
-        diagrams=_diagrams(audit, drawn[: MAX_DIAGRAMS + 1]),
+        frames=[_ticks(source) for source in frames],
+        diagrams={
+            index: {**_diagram(source, group), "frame": frames.index(source)}
+            for index, (source, group) in sources.items()
+        },
+        grid=error_map(audit, _MAP_OUTPUTS, _MAP_GROUPS)
+        if isinstance(audit, JudgedByOutput)
+        else None,
+        hidden=hidden(audit, len(order) - 1),
+        points=lambda bias: "+" * (bias > 0) + rounded(100 * bias, 0, digits=1),
         undrawn=max(0, len(drawn) - MAX_DIAGRAMS - 1),
         axes=audit.task.axes,
         isnan=math.isnan,
@@ -74,22 +92,25 @@ def to_markdown(audit: Judged) -> str:
     """The verdict and the table, as TensorBoard's text tab shows them. Names stay text."""
     found, columns, decimals = lines_of(audit), columns_of(audit), decimals_of(audit)
     table = [("Group", *_headers(audit), "Flagged"), (":--", *["--:"] * len(columns), ":--")]
-    for index in _order(audit):
+    for index in (order := _order(audit, _MOST_IN_MARKDOWN)):
         line = found[index]
         name = _plain(line.name) if index >= 0 else f"**{line.name}**"
         figures = map(_plain, cells(line, columns, decimals))
         table.append((name, *figures, "**yes**" if line.flagged else "no"))
     lines = "\n".join(f"| {' | '.join(row)} |" for row in table)
-    return f"### Verdict: {audit.verdict}\n\n{_plain(summary(audit))}\n\n{lines}\n"
+    rest = f"\n{note}\n" if (note := hidden(audit, len(order) - 1)) else ""
+    return f"### Verdict: {audit.verdict}\n\n{_plain(summary(audit))}\n\n{lines}\n{rest}"
 
 
 def _plain(text: str) -> str:
     return re.sub(r"[&<>|\\`*_~\[\]\x00-\x1f]", lambda m: f"&#{max(32, ord(m[0]))};", text)
 
 
-def _order(audit: Judged) -> list[int]:
+def _order(audit: Judged, most_pairs: int) -> list[int]:
     """Everyone (-1), then the groups from worst to best, then the empty ones."""
     worst = worst_groups([audit])
+    if audit.task.output:
+        return [-1, *worst[:most_pairs]]
     return [-1, *worst, *sorted(set(range(len(audit.names) + len(audit.class_names))) - set(worst))]
 
 
@@ -112,27 +133,23 @@ def _along(mesh: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return np.interp(scores, mesh, np.linspace(0, 1, len(mesh)))
 
 
-def _diagrams(audit: Judged, groups: list[int]) -> dict[int, dict[str, str]]:
-    """SVG paths of each group's curve, noise band and distribution of scores."""
+def _diagram(audit: Judged, group: int) -> dict[str, str]:
+    """SVG paths of a group's curve, noise band and distribution of scores."""
     curves = audit.reliability
-    scores, density = curves.mesh.cpu().numpy(), curves.density[groups].cpu().numpy()
+    scores, density = curves.mesh.cpu().numpy(), curves.density[group].cpu().numpy()
     rate, lower, upper = (
-        _along(scores, values[groups].cpu().numpy())
+        _along(scores, values[group].cpu().numpy())
         for values in (curves.rate, curves.lower, curves.upper)
     )
-    mesh, sparse = _along(scores, scores), sparse_density(audit)
-    diagrams = {}
-    for row, group in enumerate(groups):
-        curve = band = rows = ""
-        for run in _runs((density[row] > sparse) & np.isfinite(rate[row])):
-            x, there_and_back = mesh[run], np.r_[mesh[run], mesh[run][::-1]]
-            curve += _path(x, rate[row, run])
-            height = 0.15 * density[row, run] / np.nanmax(density[row])
-            rows += _path(np.r_[x[0], x, x[-1]], np.r_[0, height, 0])
-            if np.isfinite(edges := np.r_[lower[row, run], upper[row, run][::-1]]).all():
-                band += _path(there_and_back, edges)
-        diagrams[group] = {"curve": curve, "band": band, "rows": rows}
-    return diagrams
+    mesh, curve, band, rows = _along(scores, scores), "", "", ""
+    for run in _runs((density > sparse_density(audit)) & np.isfinite(rate)):
+        x, there_and_back = mesh[run], np.r_[mesh[run], mesh[run][::-1]]
+        curve += _path(x, rate[run])
+        height = 0.15 * density[run] / np.nanmax(density)
+        rows += _path(np.r_[x[0], x, x[-1]], np.r_[0, height, 0])
+        if np.isfinite(edges := np.r_[lower[run], upper[run][::-1]]).all():
+            band += _path(there_and_back, edges)
+    return {"curve": curve, "band": band, "rows": rows}
 
 
 def _runs(mask: np.ndarray) -> list[np.ndarray]:

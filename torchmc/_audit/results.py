@@ -1,5 +1,6 @@
 """What an audit finds, as data. All that shows it rests on this."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,7 @@ class Culprit(NamedTuple):
     bias: float
     error: float
     named: bool
+    output: str | None = None  # the class or label, if there are many
 
 
 class Gain(NamedTuple):
@@ -82,6 +84,7 @@ class Judged(Findings):
         backwards: The higher the score, the rarer label 1 is.
         rows_needed: For ``"undecided"``, about how many rows like these would decide.
         gain: What a head did, where these are known to be its probabilities.
+        sampled: About what share of the positions of dense outputs the figures rest on.
     """
 
     names: list[str]
@@ -100,6 +103,7 @@ class Judged(Findings):
     backwards: bool
     rows_needed: int | None
     gain: Gain | None
+    sampled: float
 
     def records(self) -> list[dict[str, Any]]:
         """The findings as plain values: for each group, each predicted class, and last everyone."""
@@ -114,4 +118,29 @@ class Judged(Findings):
         return [
             {"group": name, **{key: values[index] for key, values in columns.items()}}
             for index, name in enumerate([*self.names, *self.class_names, EVERYONE])
+        ]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class JudgedByOutput(Judged):
+    """Of K classes or labels: findings are ``(K, G)``, and ``overall`` ones ``(K,)``.
+
+    Each output has its own default tolerance; ``tolerance`` is the largest.
+
+    Attributes:
+        outputs: Each one's own audit, by name, with p-values adjusted over all. An output
+            without a label has none, and NaN for its findings.
+        worst: The names of those, the worst first.
+    """
+
+    output_names: list[str]
+    outputs: Mapping[str, Judged]
+    worst: list[str]
+
+    def records(self) -> list[dict[str, Any]]:
+        """The findings as plain values: for each output, each group and then everyone."""
+        return [
+            {"output": name, **record}
+            for name, audit in self.outputs.items()
+            for record in audit.records()
         ]

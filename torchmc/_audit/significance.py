@@ -16,15 +16,24 @@ from torchmc._errors.smooth import smooth_error
 from torchmc._inputs.rows import ProbRows
 
 NODES = 65
+_COMMON_TOLERANCE = 0.01
 _FOUR_IN_FIVE = 0.84  # standard errors
 _MARGIN = 2  # standard errors, by which noise might carry a harmless error over the tolerance
 
 
 class Settings(NamedTuple):
     alpha: float
-    tolerance: float
+    tolerance: float | None  # None: by the outcome's own scale
     simulations: int
     seed: int
+    outputs: int = 1  # that share the work of simulating
+
+    def null(self, rows: ProbRows, noise: Noise) -> CalibratedLabels:
+        return CalibratedLabels(rows, noise, self.simulations, self.seed, self.outputs)
+
+
+def default_tolerance(scale: Scale) -> float:
+    return _COMMON_TOLERANCE * scale.zoom
 
 
 def residual_range(residuals: Tensor) -> Tensor:
@@ -47,16 +56,23 @@ class Test:
     """Compares groups' residuals with those of calibrated scores that have this noise.
 
     Args:
-        rows: Their scores say at which node each row is, also for residuals of other scores.
+        null: Simulates them.
+
+    Attributes:
+        maxima: ``(S,)`` the largest statistic of any group in each simulation.
     """
 
-    def __init__(self, rows: ProbRows, noise: Noise, scale: Scale, settings: Settings) -> None:
-        self.noise, self.settings = noise, settings
-        self.null = CalibratedLabels(rows, noise, settings.simulations, settings.seed)
+    def __init__(
+        self, null: CalibratedLabels, noise: Noise, scale: Scale, settings: Settings
+    ) -> None:
+        nothing = noise.total.new_empty(0)  # a test may outlive its rows
+        self.noise, self.settings = noise._replace(of_rows=nothing, lean=nothing), settings
+        given = settings.tolerance
+        self.tolerance = default_tolerance(scale) if given is None else given
         # One more event's worth of spread keeps a single one in a tiny group from setting the bar.
         self.unit = (noise.variance + noise.jump.square()).sqrt() / noise.total
-        node, every = scale.at_rank(self.null.probs, NODES), list(range(self.unit.shape[0]))
-        draws = self.null.residuals(settings.simulations, node, NODES, every)
+        node, every = scale.at_rank(null.probs, NODES), list(range(self.unit.shape[0]))
+        draws = null.residuals(settings.simulations, node, NODES, every)
         self.maxima = torch.cat(
             [(residual_range(r) / self.unit[:, None]).nan_to_num().amax(0) for r in draws]
         )
@@ -87,7 +103,7 @@ class Test:
         return p_value.masked_fill(surprise.isnan(), torch.nan)
 
     def is_off(self, p_value: Tensor, error: Tensor) -> Tensor:
-        is_large = error - _MARGIN * self.noise.standard_error > self.settings.tolerance
+        is_large = error - _MARGIN * self.noise.standard_error > self.tolerance
         return (p_value <= self.settings.alpha) & is_large
 
     def detectable(self, mean_score: Tensor) -> Tensor:
@@ -95,7 +111,7 @@ class Test:
         noise, doubt = self.noise, self.noise.doubt.clamp(min=1e-15)
         bar = self.maxima.quantile(1 - self.settings.alpha).double()
         significant = ((bar.square() * doubt).expm1() / doubt).sqrt() * self.unit
-        needed = significant.maximum(self.settings.tolerance + _MARGIN * noise.standard_error)
+        needed = significant.maximum(self.tolerance + _MARGIN * noise.standard_error)
         # More of a rare outcome is also more noise; and there must be an event to see.
         rarer = mean_score.minimum(1 - mean_score)
         growth = (1 + needed * (1 - 2 * rarer) / (rarer * (1 - rarer))).nan_to_num(1, 1).sqrt()

@@ -1,8 +1,12 @@
 """An audit in words that someone who is no statistician can act on."""
 
+import torch
+
 from torchmc._audit.lines import Line, lines_of, rounded
-from torchmc._audit.results import Culprit, Judged
+from torchmc._audit.results import Culprit, Judged, JudgedByOutput
 from torchmc._inputs.slips import BACKWARDS
+
+_MOST_LISTED = 3
 
 
 def summary(audit: Judged) -> str:
@@ -12,13 +16,59 @@ def summary(audit: Judged) -> str:
         "recalibrate": _recalibrate,
         "multicalibrate": _multicalibrate,
     }
-    sentences = [advise[audit.verdict](audit, lines_of(audit))]
-    if audit.backwards:
-        whose = "The scores" if audit.gain is None else "The scores that the head is given"
-        sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
-    if empty := int((audit.count == 0).sum()):
+    if isinstance(audit, JudgedByOutput):
+        sentences = _of_many(audit)
+    else:
+        sentences = [advise[audit.verdict](audit, lines_of(audit))]
+        if audit.backwards:
+            whose = "The scores" if audit.gain is None else "The scores that the head is given"
+            sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
+    if empty := int((torch.atleast_2d(audit.count) == 0).all(0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
+    if audit.sampled < 1:
+        share = rounded(100 * audit.sampled, 0)
+        sentences.append(f"The rows are a random sample of about {share}% of the positions.")
     return " ".join([*sentences, audit.task.note]).rstrip()
+
+
+def _of_many(audit: JudgedByOutput) -> list[str]:
+    task, outputs = audit.task, audit.outputs
+    alike = [name for name in audit.worst if outputs[name].verdict == audit.verdict]
+    one, of_all = outputs[alike[0]], f"of the {len(outputs):,} {task.outputs}"
+    found, share = lines_of(one), f"{len(alike):,} {of_all}"
+    if audit.verdict == "leave":
+        sentences = [
+            f"Leave the model as it is: for no {task.output} is an error, in any group, both "
+            "beyond sampling noise and clearly larger than its tolerance.",
+            f'The largest is for "{alike[0]}".',
+            _unseen(one, found),
+        ]
+    elif audit.verdict == "undecided":
+        sentences = [
+            f"Undecided: for {share}, the rows are too few to judge by. About "
+            f"{audit.rows_needed:,} rows like these would do for half."
+        ]
+    else:
+        how = "in some group" if one.culprits else "in ways that a correction for everyone mends"
+        sentences = [
+            f"{audit.verdict.capitalize()}: {share} {'are' if alike[1:] else 'is'} off {how}.",
+            f'The worst is "{alike[0]}": {_what_is_off(one, found)}',
+            f"Next: {_listed(alike[1:])}." * (len(alike) > 1),
+            _after_head(audit) if audit.gain else f"Fit {task.default_head} on held-out rows.",
+        ]
+    unsure = [name for name, each in outputs.items() if each.verdict == "undecided"]
+    for names, remark in (
+        ([name for name, each in outputs.items() if each.backwards], "The scores run backwards"),
+        (unsure if audit.verdict != "undecided" else [], "There are too few rows to judge by"),
+        ([name for name in audit.output_names if name not in outputs], "No label is known"),
+    ):
+        sentences.append(f"{remark} for {_listed(names)}." * bool(names))
+    return [sentence for sentence in sentences if sentence]
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(f'"{name}"' for name in names[:_MOST_LISTED]) + more
 
 
 def _points(error: float) -> str:
@@ -61,15 +111,25 @@ def _culprit(audit: Judged, group: Line, culprit: Culprit) -> str:
     )
 
 
+def _what_is_off(audit: Judged, found: list[Line]) -> str:
+    text = _for_everyone(audit, found)
+    if named := [culprit for culprit in audit.culprits if culprit.named]:
+        by_name = {group.name: group for group in found[:-1]}
+        faults = ". So does ".join(_culprit(audit, by_name[each.name], each) for each in named)
+        return f"{text} What stands out is {faults}."
+    if found[-1].flagged:
+        return text
+    worst = max((group for group in found if group.flagged), key=lambda group: group.error)
+    return f'{text} For "{worst.name}" they are {_fault(audit, worst)}.'
+
+
 def _multicalibrate(audit: Judged, found: list[Line]) -> str:
-    by_name = {group.name: group for group in found[:-1]}
     named = [culprit for culprit in audit.culprits if culprit.named]
-    faults = ". So does ".join(_culprit(audit, by_name[culprit.name], culprit) for culprit in named)
-    text = f"Multicalibrate: {_for_everyone(audit, found)} What stands out is {faults}."
+    text = f"Multicalibrate: {_what_is_off(audit, found)}"
     if others := len(audit.culprits) - len(named):
         text += f" The table marks {others:,} more, which may only overlap with these."
     of_classes = any(culprit.name in audit.class_names for culprit in named)
-    head = "GroupSoftmax" if of_classes else "GroupSplines"
+    head = "GroupSoftmax" if of_classes else audit.task.default_head
     advice = f"Fit {head} with these groups on held-out rows."
     if audit.gain is not None:
         advice = _after_head(audit) + " GroupSoftmax is the head that mends classes." * of_classes
@@ -77,10 +137,7 @@ def _multicalibrate(audit: Judged, found: list[Line]) -> str:
 
 
 def _recalibrate(audit: Judged, found: list[Line]) -> str:
-    text = f"Recalibrate: {_for_everyone(audit, found)}"
-    if not found[-1].flagged:
-        worst = max((group for group in found if group.flagged), key=lambda group: group.error)
-        text += f' For "{worst.name}" they are {_fault(audit, worst)}.'
+    text = f"Recalibrate: {_what_is_off(audit, found)}"
     if audit.backwards:
         return text
     if len(found) > 1:
@@ -98,7 +155,7 @@ def _after_head(audit: Judged) -> str:
     else:
         text = f"This is after the head, which left the log loss at {after}, from {before}."
     if audit.verdict == "multicalibrate" and not audit.gain.reads_groups:
-        return f"{text} It ignores groups; GroupSplines reads them."
+        return f"{text} It ignores groups; {audit.task.default_head} reads them."
     return f"{text} More calibration rows, like these, would help it mend the rest."
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchmc._errors.tally import Cells, tallied
 from torchmc._inputs.arguments import MAX_BINS, ArrayLike, check_count, result_dtype
-from torchmc._inputs.checking import scored_rows
+from torchmc._inputs.checking import labelled_rows
 
 
 def bins(n_bins: int = 10) -> Cells:
@@ -40,6 +40,6 @@ def ece(
     >>> round(ece([0.95, 1.0], [1, 0]).item(), 3)
     0.475
     """
-    rows = scored_rows(probs, target, groups, weight)
+    rows = labelled_rows(probs, target, groups, weight)
     error = binned_error(tallied(rows, bins(n_bins)))
     return (error[0] if groups is None else error).to(result_dtype(rows.score))

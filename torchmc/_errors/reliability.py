@@ -10,7 +10,8 @@ from torchmc._errors.noise.model import Noise, measured_noise, traits_of
 from torchmc._errors.scale import Scale
 from torchmc._errors.smooth import MESH, NODES, blur, cosine_spectrum, smooth_error
 from torchmc._errors.tally import residuals_by_cell
-from torchmc._inputs.arguments import ArrayLike
+from torchmc._inputs.arguments import ArrayLike, as_tensor
+from torchmc._inputs.batch import Batch, read_labelled
 from torchmc._inputs.checking import counted_rows, scored_rows
 from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.splitting import as_outcomes
@@ -101,7 +102,8 @@ def reliability(
     >>> round(curves.rate[0, 128].item(), 2)
     0.75
     """
-    rows = counted_rows(ProbRows, scored_rows(probs, target, groups, weight), count, cluster)
+    batch = Batch(as_tensor(probs, "probs"), target, groups, weight, count, cluster)
+    rows = read_labelled(lambda x: counted_rows(ProbRows, scored_rows(*x[:4]), *x[4:]), batch)
     rows = as_outcomes(rows).with_everyone()
     residuals, noise = residuals_by_cell(rows, MESH), measured_noise(rows, traits_of(rows))
     mesh, *curves = reliability_curves(rows, noise, Scale(rows), residuals, smooth_error(residuals))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmc._errors.tally import Cells, tallied
 from torchmc._inputs.arguments import ArrayLike, result_dtype
-from torchmc._inputs.checking import scored_rows
+from torchmc._inputs.checking import labelled_rows
 from torchmc._ops.policy import in_blocks, policy
 
 NODES = 1025
@@ -108,6 +108,6 @@ def smooth_ece(
     >>> round(smooth_ece([0.3, 0.3, 0.3, 0.3], [0, 0, 1, 1]).item(), 3)
     0.2
     """
-    rows = scored_rows(probs, target, groups, weight)
+    rows = labelled_rows(probs, target, groups, weight)
     error = smooth_error(tallied(rows, MESH))
     return (error[0] if groups is None else error).to(result_dtype(rows.score))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 MAX_GROUPS = 4096
+MAX_PAIRS = 2**15  # of an output and a group, everyone included
 MAX_BINS = 1000
 
 ArrayLike = Any  # a tensor, a NumPy array, a pandas column or a list
@@ -47,7 +48,8 @@ def as_binary_logits(logits: Tensor) -> Tensor:
     if logits.ndim == 2 and logits.shape[1] > 2:
         raise ValueError(
             f"logits has {logits.shape[1]} classes, and this is a binary head; "
-            "use GroupSoftmax(), MulticlassTemperatureScaling() or TopLabel(head)"
+            "use GroupSoftmax(), MulticlassTemperatureScaling() or TopLabel(head). For labels "
+            'that do not exclude each other, use PerLabel(head) and task="multilabel"'
         )
     if logits.ndim not in (1, 2) or (logits.ndim == 2 and logits.shape[1] == 0):
         raise ValueError(
@@ -63,6 +65,14 @@ def check_count(name: str, value: int, most: int) -> int:
     if not isinstance(value, Integral) or not 1 <= value <= most:
         raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
     return int(value)
+
+
+def check_pairs(outputs: int, num_groups: int) -> None:
+    if outputs * num_groups > MAX_PAIRS:
+        raise ValueError(
+            f"{outputs:,} outputs in {num_groups:,} groups are {outputs * num_groups:,} pairs; "
+            f"the limit is {MAX_PAIRS:,}"
+        )
 
 
 def shaped_groups(
@@ -106,4 +116,12 @@ def name_groups(names: Sequence[str] | None, num_groups: int) -> list[str]:
         return [f"group {index}" for index in range(num_groups)]
     if isinstance(names, str) or len(names) != num_groups:
         raise ValueError(f"group_names must list one name for each of the {num_groups} groups")
+    return [str(name) for name in names]
+
+
+def name_outputs(names: Sequence[str] | None, noun: str, outputs: int) -> list[str]:
+    if names is None:
+        return [f"{noun} {index}" for index in range(outputs)]
+    if isinstance(names, str) or not len(names) == len(set(map(str, names))) == outputs:
+        raise ValueError(f"output_names must list a distinct name for each of {outputs} outputs")
     return [str(name) for name in names]

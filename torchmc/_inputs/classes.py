@@ -1,4 +1,4 @@
-"""The one reduction from many classes to two: is the predicted class right?"""
+"""Labels and probabilities of many classes, and whether the predicted one is right."""
 
 import math
 
@@ -6,35 +6,86 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import ArrayLike, as_tensor, result_dtype
+from torchmc._inputs.batch import IGNORED, is_labelled
 from torchmc._inputs.faults import check_values
-from torchmc._ops.policy import in_blocks, read_numbers
+from torchmc._ops.policy import in_blocks
+
+_ROUNDING = 0.02  # by which a row's shares may miss a sum of 1
+_OUT_OF_RANGE = 2
+_MULTILABEL = (
+    'for labels that do not exclude each other, use task="multilabel", and for binary outputs at '
+    'many positions, task="binary"'
+)
 
 
-def as_class_logits(logits: Tensor) -> Tensor:
+def as_class_logits(logits: Tensor, name: str = "logits") -> Tensor:
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise ValueError(
-            f"logits must have shape (N, K), one column a class, not {tuple(logits.shape)}"
+            f"{name} must have shape (N, K), one column a class, not {tuple(logits.shape)}"
         )
     return logits
 
 
-def class_target(target: ArrayLike, logits: Tensor) -> Tensor:
-    """Checked ``(N, 1)`` class numbers, or ``(N, K)`` shares, for ``(N, K)`` logits."""
+def _off_one(shares: Tensor) -> Tensor:
+    """``(N,)`` whether each row fails to sum to 1. One with NaN does not."""
+    totals = in_blocks(lambda some: some.double().sum(1), shares, width=shares.shape[1])
+    return (totals - 1).abs() > _ROUNDING
+
+
+def _shaped_target(target: ArrayLike, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """``(N, 1)`` class numbers or ``(N, K)`` shares, and ``(N,)`` which rows cannot be such."""
     target, (rows, classes) = as_tensor(target, "target", logits.device), logits.shape
     if target.shape == logits.shape:
-        problem = "a target of shape (N, K) must hold shares that sum to 1 in each row"
-        totals = in_blocks(lambda shares: shares.double().sum(1), target, width=classes)
-        unknown, wrong = totals.isnan(), (target.amin(1) < 0) | ((totals - 1).abs() > 0.02)
-    elif target.shape in ((rows,), (rows, 1)):
-        problem = f"target must hold class numbers from 0 to {classes - 1}"
-        given, target = target.reshape(rows, 1), target.reshape(rows, 1).long()
-        unknown, wrong = given.isnan(), (target != given) | (target < 0) | (target >= classes)
-    else:
+        return target, ~(target.amin(1) >= 0) | _off_one(target)
+    if target.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"target must have shape ({rows},), not {tuple(target.shape)}")
-    has_nan, is_wrong = read_numbers([unknown.any(), wrong.any()])
-    if has_nan or is_wrong:
-        raise ValueError("target contains NaN" if has_nan else problem)
-    return target
+    number = (target := target.reshape(rows, 1)).long()
+    return target, ((number != target) | (number < 0) | (number >= classes))[:, 0]
+
+
+def class_target(target: ArrayLike, logits: Tensor) -> Tensor:
+    """Checked ``(N, 1)`` class numbers, or ``(N, K)`` shares, for ``(N, K)`` logits."""
+    target, wrong = _shaped_target(target, logits)
+    if not wrong.any():
+        return target.long() if target.shape[1] == 1 else target
+    if target.isnan().any():
+        raise ValueError("target contains NaN")
+    if target.shape[1] == 1:
+        raise ValueError(f"target must hold class numbers from 0 to {logits.shape[1] - 1}")
+    raise ValueError(
+        f"a target of shape (N, K) must hold shares that sum to 1 in each row; {_MULTILABEL}"
+    )
+
+
+def class_shares(target: ArrayLike, logits: Tensor, check: bool) -> Tensor:
+    """``(N, K)`` each class's share of each row's label.
+
+    Without a ``check``, a row that would fail it is put out of range, unless it is ``IGNORED``.
+    """
+    target, wrong = (
+        (class_target(target, logits), None) if check else _shaped_target(target, logits)
+    )
+    shares = target
+    if target.shape[1] == 1:
+        shares = (target == torch.arange(logits.shape[1], device=logits.device)).to(torch.int8)
+    if wrong is None:
+        return shares
+    shares = shares if shares.dtype.is_signed else shares.to(torch.int16)
+    shares = shares.masked_fill(wrong[:, None], _OUT_OF_RANGE)
+    return shares.masked_fill(~is_labelled(target).any(1, keepdim=True), IGNORED)
+
+
+def class_probs(probs: Tensor, check: bool) -> Tensor:
+    """``(N, K)`` probabilities. Without a ``check``, a row that would fail is put out of range."""
+    wrong = _off_one(probs) | (probs.amin(1) < 0)
+    if not check:
+        return probs.masked_fill(wrong[:, None], _OUT_OF_RANGE)
+    if wrong.any():
+        raise ValueError(
+            "probs of shape (N, K) must sum to 1 in each row, and none be negative. If these are "
+            f"logits, pass logits.softmax(1); {_MULTILABEL}"
+        )
+    return probs
 
 
 def at_label(values: Tensor, target: Tensor) -> Tensor:

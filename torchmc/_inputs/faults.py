@@ -13,9 +13,10 @@ MAX_WEIGHT = 1e12
 # Two to an argument: NaN, then a value out of range. The tally's kernel counts them in this order.
 FAULTS = (
     "probs contains NaN",
-    "probs must lie in [0, 1]; if these are logits, pass torch.sigmoid(logits)",
-    "target contains NaN",
-    "target must lie in [0, 1]; for more than two classes see torchmc.functional.top_label",
+    "probs must lie in [0, 1], and those of classes sum to 1; if these are logits, pass "
+    "torch.sigmoid(logits) or logits.softmax(1)",
+    "target contains NaN; -100 marks a label that is not known",
+    "target must lie in [0, 1]; class numbers go with (N, K) probabilities, and must be under K",
     "groups contains NaN",
     "groups must be 0/1 membership of shape (N, G), or ids from 0 to G - 1 of shape (N,)",
     "weight contains NaN",

@@ -1,11 +1,13 @@
 """Checked rows: what was observed, and with it a model's probabilities or its logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from torchmc._inputs.batch import is_labelled
 from torchmc._ops.membership import Membership
 from torchmc._ops.policy import in_blocks
 
@@ -13,6 +15,8 @@ from torchmc._ops.policy import in_blocks
 @dataclass(frozen=True)
 class Rows:
     """Checked rows on one device: ``(N,)`` float64 columns, and their groups.
+
+    With many outputs, labels and scores are ``(N, K)``, in the dtype that they were given in.
 
     Attributes:
         weight: Of all of a row's observations together, so that no mean needs ``count``.
@@ -35,6 +39,37 @@ class Rows:
             return in_blocks(lambda some: column.index_select(0, some), index)
 
         return type(self)(*map(taken, vars(self).values()))
+
+    def renumbered(self) -> Self:
+        """With clusters from 0 to less than N again."""
+        if self.cluster is None:
+            return self
+        return replace(self, cluster=self.cluster.unique(return_inverse=True)[1])
+
+    def output(self, index: int) -> Self:
+        """Of many outputs, the rows that have a label for this one. It waits for the device."""
+        rows = self._with_outputs(lambda column: column[:, index].double())
+        known = is_labelled(rows.target)
+        return rows if known.all() else rows.take(known.nonzero()[:, 0]).renumbered()
+
+    def entries(self) -> tuple[Self, Tensor]:
+        """Of many outputs, a row for each label that is known, and which output that is of.
+
+        An output's entries share no cluster with another's. It waits for the device.
+        """
+        row, output = is_labelled(self.target).nonzero().T
+        shared = self._with_outputs(lambda column: column[:, 0]).take(row)
+        entries = self._with_outputs(lambda column: column[row, output].double(), shared)
+        if entries.cluster is not None:
+            entries = replace(entries, cluster=entries.cluster * self.target.shape[1] + output)
+        return entries.renumbered(), output
+
+    def outputs(self, some: slice) -> Self:
+        return self._with_outputs(lambda column: column[:, some])
+
+    def _with_outputs(self, change: Callable[[Tensor], Tensor], into: Self | None = None) -> Self:
+        wide = (name for name in ("target", "probs", "logits") if hasattr(self, name))
+        return replace(into or self, **{name: change(getattr(self, name)) for name in wide})  # type: ignore[arg-type]
 
     def with_everyone(self) -> Self:
         """With the whole population as one more group. Wherever it is a group, it is the last."""
@@ -88,6 +123,15 @@ class ProbRows(Rows):
 
 @dataclass(frozen=True)
 class LogitRows(Rows):
-    """What heads are fitted to. A head of K classes gets ``(N, K)`` logits and a 2-D target."""
+    """What heads are fitted to. With K classes, the target is ``(N, 1)`` numbers or shares."""
 
     logits: Tensor
+
+    def labels_first(self) -> "LogitRows":
+        """``(N, L)`` rows with all columns ``(L, N)`` in float64. An unknown label weighs 0."""
+        known = is_labelled(self.target).T.contiguous()
+        target, logits = (
+            x.T.where(known, 0).double().contiguous() for x in (self.target, self.logits)
+        )
+        weight, count = known * self.weight_or_ones(), known * self.count_or_ones()
+        return LogitRows(target, self.groups, weight, count, None, logits)

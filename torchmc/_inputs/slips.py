@@ -8,7 +8,9 @@ import warnings
 
 from torch import Tensor
 
+from torchmc._inputs.batch import is_labelled
 from torchmc._inputs.rows import Rows
+from torchmc._inputs.tasks import Task
 from torchmc._ops.cells import add_cell_sums
 from torchmc._ops.policy import read_numbers
 
@@ -86,6 +88,19 @@ def check_logits(
     if is_spread or fit_better:
         problem = _NOT_LOGITS.format("all lie between 0 and 1", "torch.logit(p)")
         say(problem, is_spread and fit_better)
+
+
+def check_outputs(
+    task: Task, logits: Tensor, outcome: Tensor | None = None, weight: Tensor | None = None
+) -> None:
+    """:func:`check_logits` for any task. Many labels are looked at as one."""
+    if task.output and not task.sums_to_one:
+        some = slice(None, None, logits.numel() // _MOST_ROWS + 1)
+        logits = logits[some]
+        known = ~logits.isnan() if outcome is None else is_labelled(outcome := outcome[some])
+        weight = None if weight is None else weight[some, None].expand_as(logits)[known]
+        logits, outcome = logits[known], None if outcome is None else outcome[known].double()
+    check_logits(logits, outcome, weight)
 
 
 def rise_with_score(rows: Rows, scores: Tensor, *, are_probs: bool = False) -> Tensor:

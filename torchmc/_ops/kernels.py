@@ -42,18 +42,23 @@ def _note(fault: tl.tensor, found: tl.tensor) -> None:
 
 
 @triton.jit
-def _checked(column: tl.tensor, real: tl.tensor, top: tl.tensor, faults: tl.tensor) -> tl.tensor:
-    """A column's values in float64. NaN and values outside [0, top] are noted, and become 0."""
+def _loaded(column: tl.tensor, real: tl.tensor) -> tl.tensor:
     values = tl.load(column, real, 0)
     if values.dtype.primitive_bitwidth < 32:
         values = values.to(tl.float32)
-    values = values.to(tl.float64)
+    return values.to(tl.float64)
+
+
+@triton.jit
+def _checked(column: tl.tensor, real: tl.tensor, top: tl.tensor, faults: tl.tensor) -> tl.tensor:
+    """A column's values in float64. NaN and values outside [0, top] are noted, and become 0."""
+    values = _loaded(column, real)
     _note(faults, values != values)
     _note(faults + 1, (values < 0) | (values > top))
     return tl.where((values >= 0) & (values <= top), values, 0)
 
 
-@triton.jit(do_not_specialize=["rows", "num_groups", "cells", "copies"])
+@triton.jit(do_not_specialize=["rows", "outputs", "num_groups", "cells", "copies"])
 def tally_kernel(
     probs: tl.tensor,
     target: tl.tensor,
@@ -62,11 +67,13 @@ def tally_kernel(
     sums: tl.tensor,
     faults: tl.tensor,
     rows: tl.tensor,
+    outputs: tl.tensor,
     num_groups: tl.tensor,
     cells: tl.tensor,
     copies: tl.tensor,
     SLACK: tl.constexpr,
     MAX_WEIGHT: tl.constexpr,
+    IGNORED: tl.constexpr,
     SMOOTH: tl.constexpr,
     IDS: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -75,8 +82,11 @@ def tally_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real, one = row < rows, tl.full([], 1, tl.float64)
-    p = _checked(probs + row, real, one, faults)
-    residual = p - _checked(target + row, real, one, faults + 2)
+    output = tl.program_id(2)
+    score = row * outputs + output
+    known = real & (_loaded(target + score, real) != IGNORED)
+    p = _checked(probs + score, known, one, faults)
+    residual = p - _checked(target + score, known, one, faults + 2)
     mass = tl.full([ROWS], 1, tl.float64)
     if WEIGHTED:
         mass = _checked(weight + row, real, tl.full([], MAX_WEIGHT, tl.float64), faults + 6)
@@ -84,9 +94,8 @@ def tally_kernel(
 
     if IDS:
         group = tl.load(groups + row, real, 0).to(tl.int64)[:, None]
-        known = (group >= 0) & (group < num_groups)
-        _note(faults + 5, ~known)
-        member = real[:, None] & known
+        member = (group >= 0) & (group < num_groups)
+        _note(faults + 5, ~member)
     else:
         group = (tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)).to(tl.int64)[None, :]
         inside = real[:, None] & (group < num_groups)
@@ -98,6 +107,7 @@ def tally_kernel(
             member = entry != 0
             _note(faults + 4, entry != entry)
             _note(faults + 5, member & (entry != 1))
+    member = member & known[:, None]
 
     if SMOOTH:  # a row's two nodes are neighbours, so one memory transaction adds both shares
         side = tl.arange(0, 2)[None, :]
@@ -114,7 +124,9 @@ def tally_kernel(
     DIGITS: tl.constexpr = 3 if WEIGHTED else 1
     copy = (tl.program_id(0) % copies).to(tl.int64)
     for digit in tl.static_range(DIGITS):
-        table = sums + ((copy * DIGITS + digit) * num_groups + group) * (cells + 1)
+        table = sums + (((copy * DIGITS + digit) * outputs + output) * num_groups + group) * (
+            cells + 1
+        )
         place = table[:, :, None] + cell[:, None, :]
         amount = tl.broadcast_to(_digit(share, digit, WEIGHTED)[:, None, :], place.shape)
         tl.atomic_add(place, amount, member[:, :, None] & (amount != 0), sem="relaxed")
@@ -131,8 +143,11 @@ def add_tally(
     smooth: bool,
     slack: float,
     max_weight: float,
+    ignored: int,
 ) -> None:
     """Check probabilities, labels, groups and weights, and add them to a contiguous tally.
+
+    The first two may be ``(N, K)``. A label that is ``ignored`` is left out.
 
     Up to 131,071 contiguous rows are one launch. More take turns among copies of the tally, so
     that scores which pile up in one cell do not all queue for its address.
@@ -140,16 +155,16 @@ def add_tally(
     probs, target, groups, weight = (x if x is None else x.contiguous() for x in columns)
     assert probs is not None
     assert groups is not None
-    rows, (num_groups, width), ids = probs.shape[0], sums.shape[1:], groups.ndim == 1
-    digits = 1 if weight is None else 3
-    copies = max(1, min(rows // _ROWS_A_COPY, _CACHED_SUMS // (digits * num_groups * width)))
-    into = sums if copies == 1 else sums.new_zeros(copies, digits, num_groups, width)
+    rows, (num_groups, width), ids = probs.shape[0], sums.shape[-2:], groups.ndim == 1
+    digits, outputs = 1 if weight is None else 3, probs.shape[1:].numel()
+    copies = max(1, min(rows // _ROWS_A_COPY, _CACHED_SUMS // (digits * sums.shape[1:].numel())))
+    into = sums if copies == 1 else sums.new_zeros(copies, digits, *sums.shape[1:])
     tiles = 1 if ids else triton.cdiv(num_groups, _GROUPS_A_PROGRAM)
     with torch.cuda.device_of(sums):
-        tally_kernel[triton.cdiv(rows, _ROWS_A_PROGRAM), tiles](
+        tally_kernel[triton.cdiv(rows, _ROWS_A_PROGRAM), tiles, outputs](
             *(probs, target, groups, probs if weight is None else weight, into, faults),
-            *(rows, num_groups, width - 1, copies),
-            *(slack, max_weight, smooth, ids, weight is not None),
+            *(rows, outputs, num_groups, width - 1, copies),
+            *(slack, max_weight, ignored, smooth, ids, weight is not None),
             *(_ROWS_A_PROGRAM, _GROUPS_A_PROGRAM),
             enable_fp_fusion=False,  # a fused multiply-add would change the last bit
         )

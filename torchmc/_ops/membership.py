@@ -69,7 +69,7 @@ class Summable(ABC):
         return self._sizes
 
     def add_sizes(self, totals: Tensor, each: int) -> None:
-        """Add ``each`` for every member to ``(G,)`` integer totals."""
+        """Add ``each`` for every member to ``(..., G)`` integer totals."""
         totals.add_(self.sizes(), alpha=each)
 
     def _count(self) -> Tensor:
@@ -104,15 +104,22 @@ class _Entries(Matrix):
         self.row, self.group = groups.nonzero(as_tuple=True)
 
     def add_sizes(self, totals: Tensor, each: int) -> None:
+        if totals.ndim > 1:
+            return super().add_sizes(totals, each)
         totals.scatter_(0, self.group, each, reduce="add")
 
     def add_sums(self, sums: Tensor, spread: Spread) -> Tensor:
-        if sums.ndim > 2 or sums.shape[1] == 1:
+        if sums.shape[-1] == 1:
             return super().add_sums(sums, spread)
         (cell, *shares), row, group = spread(ALL_ROWS), self.row, self.group
-        flat, place = sums.view(-1), cell.index_select(0, row).add_(group, alpha=sums.shape[1])
+        flat = sums.view(*sums.shape[:-2], -1)
+        place = cell.index_select(-1, row).add_(group, alpha=sums.shape[-1])
         for step, share in enumerate(shares):
-            (flat[step:] if step else flat).index_add_(0, place, share.index_select(0, row))
+            into, share = flat[..., step:] if step else flat, share.index_select(-1, row)
+            if flat.ndim == 1:
+                into.index_add_(0, place, share)
+            else:
+                add_cell_sums(into, place, share)
         return sums
 
 

@@ -34,11 +34,12 @@ class _SumOverRows(Problem):
 
 
 def by_row(features_of: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
-    """``(P, N)`` features, made a block of ``(N,)`` logits at a time."""
-    features = allocate(logits, features_of(logits[:0]).shape[0], logits.shape[0])
-    for block in row_blocks(logits.shape[0], 8, logits.device):
-        features[:, block] = features_of(logits[block])
-    return features
+    """``(..., P, N)`` features of ``(..., N)`` logits, made a block at a time as ``(P, n)``."""
+    flat = logits.flatten()
+    features = allocate(flat, features_of(flat[:0]).shape[0], flat.shape[0])
+    for block in row_blocks(flat.shape[0], 8, flat.device):
+        features[:, block] = features_of(flat[block])
+    return features.unflatten(1, logits.shape).movedim(0, -2)
 
 
 def fit_logistic(
@@ -68,7 +69,7 @@ def fit_logistic(
         loss = torch.linalg.vecdot(log_loss(logits, y, probs), w) * per_weight
         return loss, gradient * per_scale, hessian * per_square
 
-    blocks = row_blocks(target.shape[1], 8, target.device)
+    blocks = row_blocks(target.shape[1], 8 * target.shape[0], target.device)
     return minimise(_SumOverRows(of_block, blocks), torch.zeros_like(scale)) / scale
 
 
@@ -140,7 +141,8 @@ def softmax_stand_in(rows: LogitRows) -> Tensor:
 
 
 def binary_stand_in(logits: Tensor, target: Tensor, weight: Tensor, with_level: bool) -> Tensor:
-    """:func:`infinity_stand_in` for a straight line in ``(N,)`` logits."""
+    """:func:`infinity_stand_in` for a straight line in ``(..., N)`` logits: one for them all."""
+    logits, target, weight = logits.flatten(), target.flatten(), weight.flatten()
 
     def features(some: Tensor) -> Tensor:
         return pad(finite_and_infinite(some), (0, 0, 0, int(with_level)), value=1)

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from torchmc._inputs.arguments import with_everyone
-from torchmc._inputs.checking import Batch
-from torchmc._inputs.slips import check_logits
+from torchmc._inputs.batch import IGNORED, Batch, labelled
+from torchmc._inputs.positions import KEYS, every_position, is_dense, sample_size, sampled
+from torchmc._inputs.scoring import in_standard_form
+from torchmc._inputs.slips import check_outputs
 from torchmc._inputs.tasks import Task, task_of
+from torchmc._ops.policy import working_device
 from torchmc._workflow import ranks
 from torchmc._workflow.outputs import Outputs, join
 from torchmc.metrics import GroupECE, GroupSmoothECE
@@ -21,16 +24,33 @@ CHUNK_VALUES = 2**22
 CHUNK_BATCHES = 1024
 
 
-class Collector:
-    """Keeps all rows of a loader. Adding a batch costs no tensor operation."""
+class Reading(NamedTuple):
+    """How a model's batches are to be read. Without a ``task``, their shape decides."""
 
-    def __init__(self, loader: Any, num_groups: int, device: torch.device, task: Task) -> None:
-        self.loader, self.num_groups, self.device = loader, num_groups, device
-        self.rows = self.batches = 0
-        self.task = task
+    num_groups: int
+    device: torch.device
+    task: Task | None = None
+    ignore_index: int = IGNORED
+    seed: int = 0
+
+
+class Collector:
+    """Keeps all labelled rows of a loader, or a bounded sample of the positions of dense outputs.
+
+    Adding a batch costs no tensor operation.
+
+    Args:
+        number: Tells this loader's examples apart from those of others.
+    """
+
+    def __init__(self, loader: Any, number: int, reading: Reading) -> None:
+        self.loader, self.number, self.reading = loader, number, reading
+        self.num_groups, self.device, self.task = reading[:3]
+        self.rows = self.batches = self._handled = 0
         self._waiting: list[Batch] = []
         self._waiting_values = 0
         self._chunks: list[Outputs] = []
+        self._bar = KEYS
 
     def add(self, batch: Batch) -> None:
         # The newest batch always waits, since it may end with the sampler's padding.
@@ -47,16 +67,36 @@ class Collector:
         self._flush(padding=self._padding())
 
     def _flush(self, padding: int = 0) -> None:
-        if self._waiting:
-            rows = join(self._waiting, self.num_groups)
-            self._waiting, self._waiting_values = [], 0
+        batches, self._waiting, self._waiting_values = self._waiting, [], 0
+        if padding:
             self.rows -= padding
-            self.task = task_of(rows.logits, self.task)
-            if kept := len(rows.target) - padding:
-                self._take(rows.take(slice(kept)))
+            batches[-1] = batches[-1].map(lambda column: column[:-padding])
+        if not batches:
+            return
+        _, _, named, ignore_index, _ = self.reading
+        if not is_dense(in_standard_form(batches[0], named, IGNORED).logits):
+            batches = [join(batches, self.num_groups).split()]
+        for batch in batches:  # dense ones may differ in size
+            batch = in_standard_form(batch, named, ignore_index)
+            self.task = task_of(batch.logits, self.task)
+            self._take(batch._replace(logits=batch.logits.to(working_device(batch.logits.device))))
+            self._handled += len(batch.logits)
 
-    def _take(self, rows: Outputs) -> None:
-        self._chunks.append(rows)
+    def _take(self, batch: Batch) -> None:
+        if not is_dense(batch.logits):
+            self._chunks.append(Outputs(*labelled(batch)))
+            return
+        # Examples are numbered as one process would meet them, if a sampler deals them in turn.
+        place = self._handled + torch.arange(len(batch.logits), device=batch.logits.device)
+        number = place * ranks.world_size() + ranks.rank() + (self.number << 40)
+        batch = batch if batch.cluster is not None else batch._replace(cluster=number)
+        if self._sampler is None:  # every rank may be reading it all, which equal samples show
+            number = number - ranks.rank()
+        rows, key = sampled(batch, self.reading.seed, number, self._bar)
+        self._chunks.append(join([rows], self.num_groups)._replace(key=key))
+        if sum(len(chunk.target) for chunk in self._chunks) > 2 * sample_size(rows.logits):
+            self._chunks = [sample := join(self._chunks, self.num_groups)]
+            self._bar = int(sample.key.max())  # type: ignore[union-attr]
 
     @property
     def _sampler(self) -> DistributedSampler | None:
@@ -86,6 +126,8 @@ class Collector:
         first, *others = shards
         if not others or (self._sampler is None and all(_same(first, s) for s in others)):
             return first  # nothing shards an iterable dataset, so each rank may have read it all
+        if first.key is not None:
+            return join(shards, self.num_groups)
         position = torch.cat([torch.arange(len(shard.target)) for shard in shards])
         order = position.argsort(stable=True).to(self.device)
         return join(shards, self.num_groups).take(order)
@@ -94,22 +136,25 @@ class Collector:
 class MetricCollector(Collector):
     """Keeps only the metrics' sums, so that memory does not grow with the rows."""
 
-    def __init__(self, loader: Any, num_groups: int, device: torch.device, task: Task) -> None:
-        super().__init__(loader, num_groups, device, task)
+    def __init__(self, loader: Any, number: int, reading: Reading) -> None:
+        super().__init__(loader, number, reading)
+        # Rows of one outcome are reduced to it here, and so are binary for the metrics.
+        task: Any = reading.task.name if reading.task and reading.task.output else None
         self._metrics = {
-            "smece": GroupSmoothECE(num_groups + 1, reduction="none").to(device),
-            "ece": GroupECE(num_groups + 1, reduction="none").to(device),
+            name: kind(self.num_groups + 1, reduction="none", task=task).to(self.device)
+            for name, kind in (("smece", GroupSmoothECE), ("ece", GroupECE))
         }
 
-    def _take(self, rows: Outputs) -> None:
-        check_logits(rows.logits)
+    def _take(self, batch: Batch) -> None:
+        rows = join([labelled(every_position(batch._replace(cluster=None)))], self.num_groups)
+        check_outputs(task := task_of(rows.logits, self.task), rows.logits)
         rows = rows.to(self.device)
-        columns = *rows.scored(self.task), with_everyone(rows.groups)
+        columns = *rows.scored(task), with_everyone(rows.groups)
         for metric in self._metrics.values():
             metric.update(*columns, weight=rows.mass())
 
     def compute(self) -> dict[str, Tensor]:
-        """Each metric over all ranks, ``(G + 1,)`` with the whole population last."""
+        """Each metric over all ranks, ``(..., G + 1)`` with the whole population last."""
         return {name: metric.compute() for name, metric in self._metrics.items()}
 
 

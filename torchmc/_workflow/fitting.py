@@ -8,18 +8,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchmc import heads
-from torchmc._audit.auditing import audit
+from torchmc._audit.auditing import audit_scored
 from torchmc._audit.presenting import Audit
 from torchmc._audit.results import Gain
-from torchmc._errors.binned import ece
-from torchmc._errors.loss import mean_log_loss
-from torchmc._errors.smooth import smooth_ece
+from torchmc._audit.significance import Settings
+from torchmc._errors.binned import binned_error, bins
+from torchmc._errors.loss import task_log_loss
+from torchmc._errors.smooth import MESH, smooth_error
+from torchmc._errors.tally import tallied
 from torchmc._inputs.arguments import with_everyone
-from torchmc._inputs.slips import check_logits
-from torchmc._inputs.tasks import Task, task_of
+from torchmc._inputs.checking import scored_rows
+from torchmc._inputs.slips import check_outputs
+from torchmc._inputs.tasks import BINARY, Task
 from torchmc._workflow.outputs import Outputs
 from torchmc._workflow.sweeping import sweep
-from torchmc.heads import GroupSplines, Head
+from torchmc.heads import Head
+from torchmc.heads.batches import scored_by
 
 
 class Fit(NamedTuple):
@@ -30,49 +34,71 @@ class Fit(NamedTuple):
 
 
 def adapted(head: Head, task: Task) -> Head:
-    """A binary head, wrapped if the task needs that."""
-    return head if head.task is task or not task.wrapper else getattr(heads, task.wrapper)(head)
+    """The head, wrapped if it is binary and the task needs that."""
+    if task is head.task or task in head.other_tasks:
+        return head
+    if head.task is BINARY and task.wrapper:
+        return getattr(heads, task.wrapper)(head)
+    raise ValueError(f'{head!r} is no head for task="{task.name}"; {task.default_head} is')
 
 
-def fit(candidates: Sequence[Head], rows: Outputs, validation: Outputs | None = None) -> Fit:
+def default_head(task: Task) -> Head:
+    return adapted(getattr(heads, task.method)(), task)
+
+
+def fit(
+    candidates: Sequence[Head], task: Task, rows: Outputs, validation: Outputs | None = None
+) -> Fit:
     """Fit copies of ``candidates`` (none: the default), and keep the best on ``validation``."""
     if len(candidates) > 1:
         assert validation is not None
-        swept = sweep(candidates, rows.split(), validation.to(rows.logits.device).split())
+        splits = rows.split(), validation.to(rows.logits.device).split()
+        swept = sweep(candidates, *splits, task=task.name)  # type: ignore[arg-type]
         return Fit(swept.best, swept.to_frame())
-    head = (
-        copy.deepcopy(candidates[0])
-        if candidates
-        else adapted(GroupSplines(), task_of(rows.logits))
-    )
+    head = copy.deepcopy(candidates[0]) if candidates else default_head(task)
     return Fit(head.fit(rows.logits, rows.target, rows.groups, **rows.keywords()), None)
 
 
-def errors(rows: Outputs, head: Head) -> dict[str, dict[str, Tensor]]:
-    """smECE and ECE, raw and calibrated: each ``(G + 1,)``, with the whole population last."""
-    raw, outcome = rows.scored(head.task)
-    columns = outcome, with_everyone(rows.groups)
-    return {
-        kind: {
-            "smece": smooth_ece(probs, *columns, weight=rows.mass()),
-            "ece": ece(probs, *columns, weight=rows.mass()),
+def errors(rows: Outputs, task: Task, head: Head) -> dict[str, dict[str, Tensor]]:
+    """smECE and ECE, raw and calibrated: each ``(..., G + 1)``, with the whole population last."""
+    raw, outcome = rows.scored(task)
+
+    def of(probs: Tensor) -> dict[str, Tensor]:
+        columns = probs, outcome, with_everyone(rows.groups), rows.mass()
+        given = scored_rows(*columns, many=bool(task.output))
+        return {
+            "smece": smooth_error(tallied(given, MESH)).float(),
+            "ece": binned_error(tallied(given, bins())).float(),
         }
-        for kind, probs in (("raw", raw), ("calibrated", head.confidence(rows.logits, rows.groups)))
-    }
+
+    return {"raw": of(raw), "calibrated": of(scored_by(task, head, rows.logits, rows.groups))}
 
 
-def audits(rows: Outputs, task: Task, head: Head | None, **settings: Any) -> dict[str, Audit]:
+def audits(
+    rows: Outputs,
+    task: Task,
+    head: Head | None,
+    settings: Settings,
+    group_names: Sequence[str] | None,
+    output_names: Sequence[str] | None = None,
+) -> dict[str, Audit]:
     """That of the ``"raw"`` model and, given a head, a ``"calibrated"`` one that knows its gain."""
     raw, outcome = rows.scored(task)
     if rows.confidence is None:
-        check_logits(rows.logits, outcome, rows.mass())
-    options = {**settings, **rows.keywords(), "predicted": task.predicted(rows.logits)}
-    before = audit(raw, outcome, rows.groups, **options)
+        check_outputs(task, rows.logits, outcome, rows.mass())
+    predicted, share = task.predicted(rows.logits), rows.sampled_share()
+
+    def audited(probs: Tensor) -> Audit:
+        batch = rows.split()._replace(logits=probs, target=outcome)
+        found = audit_scored(task, batch, predicted, settings, group_names, output_names)
+        return replace(found, sampled=share)
+
+    before = audited(raw)
     if head is None:
         return {"raw": before}
-    probs = head.confidence(rows.logits, rows.groups)
-    losses = [mean_log_loss(each, outcome, rows.mass()).item() for each in (raw, probs)]
-    after = audit(probs, outcome, rows.groups, **options)
+    probs = scored_by(task, head, rows.logits, rows.groups)
+    losses = [task_log_loss(task, each, outcome, rows.mass()).item() for each in (raw, probs)]
     # A head turns backwards scores into a constant, which is calibrated and of no use.
     gain = Gain(losses[0], losses[1], head.uses_groups)
-    return {"raw": before, "calibrated": replace(after, gain=gain, backwards=before.backwards)}
+    after = replace(audited(probs), gain=gain, backwards=before.backwards)
+    return {"raw": before, "calibrated": after}

@@ -40,7 +40,8 @@ def split(rows: Outputs, share: float, seed: int, when: np.ndarray | None) -> tu
     A cluster stays whole, and is as late as its first row.
     """
     if when is None and rows.cluster is None:
-        if rows.count is not None:
+        # Of many labels' rates, it is not known which observations go together.
+        if rows.count is not None and rows.target.ndim == 1:
             return _split_observations(rows, share, seed)
         fitted_on, held_out = random_holdout(len(rows.target), share, seed)
         return Part(rows.take(fitted_on), fitted_on), Part(rows.take(held_out), held_out)

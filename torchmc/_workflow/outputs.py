@@ -12,8 +12,10 @@ from torchmc._inputs.arguments import (
     result_dtype,
     shaped_groups,
 )
-from torchmc._inputs.checking import Batch, mass_of
+from torchmc._inputs.batch import Batch
+from torchmc._inputs.checking import mass_of
 from torchmc._inputs.faults import check_values
+from torchmc._inputs.positions import lowest, sample_size, sampled_share
 from torchmc._inputs.tasks import Task
 from torchmc._ops.policy import working_device
 
@@ -21,7 +23,8 @@ from torchmc._ops.policy import working_device
 class Outputs(NamedTuple):
     """``logits`` is ``(N,)`` or ``(N, K)``, ``groups`` ``(N, G)`` booleans, and the rest ``(N,)``.
 
-    ``confidence`` is the outcome's probability exactly as it was given, if it was.
+    ``confidence`` is the outcome's probability exactly as it was given, if it was. Rows that are
+    a sample of the positions of dense outputs have their ``key``.
     """
 
     logits: Tensor
@@ -31,6 +34,7 @@ class Outputs(NamedTuple):
     count: Tensor | None = None  # type: ignore[assignment]
     cluster: Tensor | None = None
     confidence: Tensor | None = None
+    key: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Outputs":
         return Outputs._make(column if column is None else change(column) for column in self)
@@ -56,9 +60,12 @@ class Outputs(NamedTuple):
     def observations(self) -> int:
         return len(self.target) if self.count is None else int(self.count.sum())
 
+    def sampled_share(self) -> float:
+        return 1.0 if self.key is None else sampled_share(self.key, self.logits)
+
     def scored(self, task: Task) -> tuple[Tensor, Tensor]:
-        """The raw model's ``(N,)`` probabilities, and the outcomes that they are of."""
-        probs = task.logits(self.logits).sigmoid() if self.confidence is None else self.confidence
+        """The raw model's probabilities, and the outcomes that they are of."""
+        probs = task.probs(self.logits) if self.confidence is None else self.confidence
         return probs, task.outcome(self.logits, self.target)
 
 
@@ -76,7 +83,7 @@ def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor
 
 
 def join(parts: Sequence[Batch] | Sequence[Outputs], num_groups: int) -> Outputs:
-    """Stack batches in order, on the device of their logits."""
+    """Stack batches in order, on the device of their logits. Samples stay a bounded sample."""
     device = working_device(parts[0].logits.device)
     logits, target, groups, *others = (
         _stacked(name, column, device)
@@ -90,7 +97,9 @@ def join(parts: Sequence[Batch] | Sequence[Outputs], num_groups: int) -> Outputs
     groups = membership(groups if num_groups else None, logits, num_groups)
     named = zip(others, Batch._fields[3:], strict=True)
     others = [None if column is None else as_column(column, name) for column, name in named]
-    return Outputs(logits, target.squeeze(1) if target.ndim == 2 else target, groups, *others)
+    rows = Outputs(logits, target.squeeze(1) if target.ndim == 2 else target, groups, *others)
+    key = _stacked("position", [getattr(part, "key", None) for part in parts], device)
+    return rows if key is None else rows._replace(key=key).take(lowest(key, sample_size(logits)))
 
 
 def _stacked(name: str, column: Sequence[Tensor | None], device: torch.device) -> Tensor | None:

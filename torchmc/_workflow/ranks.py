@@ -15,6 +15,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 def dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
     torch.save(value, buffer)
@@ -58,9 +62,9 @@ def raise_together(error: Exception | None) -> None:
     messages = share(None if error is None else f"{type(error).__name__}: {error}")
     if error is not None:
         raise error
-    for rank, message in enumerate(messages):
+    for number, message in enumerate(messages):
         if message is not None:
-            raise RuntimeError(f"Rank {rank} failed with {message}")
+            raise RuntimeError(f"Rank {number} failed with {message}")
 
 
 def on_rank_zero(work: Callable[[], T]) -> T:

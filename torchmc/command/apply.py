@@ -3,19 +3,21 @@
 import json
 from argparse import Namespace
 
-from torchmc._inputs.slips import check_logits
+from torchmc._inputs.slips import check_outputs
+from torchmc._inputs.tasks import task_named
 from torchmc.command.grouping import assign, mention_unseen
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_scores
 from torchmc.files import replacing
 from torchmc.heads import Head, load
+from torchmc.heads.batches import scored_by
 from torchmc.tables import TableError, open_table
 from torchmc.tables.formats import refuse_other_format
 from torchmc.tables.header import loose
 
 
 def run(options: Namespace) -> int:
-    """Copy a file with one more column."""
+    """Copy a file with one more column, or one for each class or label."""
     refuse_overwriting([options.output], [options.file, options.head])
     refuse_other_format(options.output, options.file)
     if not options.column.strip():
@@ -27,19 +29,24 @@ def run(options: Namespace) -> int:
         raise ValueError(f"{options.head} lacks its groups; use head.save(path, groups=groups)")
     wanted = names + (groups.columns if groups else [])
     table = open_table(options.file, wanted, sheet=options.sheet, decimal=options.decimal)
-    if loose(options.column) in map(loose, table.header):
+    task, added = task_named(head.metadata.get("task")) or head.task, [options.column]
+    if task.output:
+        outputs = json.loads(head.metadata.get("output_names", "null")) or names
+        added = [f"{options.column}_{output}" for output in outputs]
+    taken = set(map(loose, table.header))
+    for column in (column for column in added if loose(column) in taken):
         problem = "the file has this column already; name the new one with --column"
-        raise TableError(table.path, problem, column=options.column)
-    (logits, _), members = read_scores(table, names, are_logits), assign(groups, table)
+        raise TableError(table.path, problem, column=column)
+    (logits, _), members = read_scores(table, names, are_logits, task), assign(groups, table)
     if are_logits:
-        check_logits(logits)
+        check_outputs(task, logits)
     if groups:
         mention_unseen(groups, members, table)
-    probs = head.confidence(logits, members)
+    probs = scored_by(task, head, logits, members)
     with writing(options.output), replacing(options.output) as draft:
-        table.write_with(draft, options.column, probs.double().numpy())
-    added = f"{options.column!r}, {head.task.scored}"
-    print(f"Wrote {options.output}: {len(probs):,} rows with {added}.")
+        table.write_with(draft, added, probs.double().numpy())
+    columns = " to ".join(map(repr, dict.fromkeys([added[0], added[-1]])))
+    print(f"Wrote {options.output}: {len(probs):,} rows with {columns}, {task.scored}.")
     return 0
 
 

@@ -8,8 +8,21 @@ from torchmc._version import __version__
 
 
 class _Parser(argparse.ArgumentParser):
+    file: argparse.Action | None = None  # of a command that takes labels
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.file is None or "--label" not in args:
+            return super().parse_known_args(args, namespace)
+        self.file.required = False  # straight after the labels, it is taken for one of them
+        options, rest = super().parse_known_args(args, namespace)
+        if options.file is None:
+            if len(options.label) < 2:
+                self.error("the following arguments are required: FILE")
+            options.file = Path(options.label.pop())
+        return options, rest
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -57,9 +70,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _output(add, "HEAD", "the head file to write, such as head.safetensors")
     add(
         "--method",
-        default="GroupSplines",
         metavar="NAME",
-        help="a head's class, such as PlattScaling or HKRR (default: %(default)s)",
+        help="a head's class, such as PlattScaling or HKRR (default: GroupSplines, or for "
+        "multiclass GroupSoftmax)",
     )
     add("--set", **_MANY, metavar="KEY=VALUE", help="the method's settings, such as alpha=0.05")
     add("--json", action="store_true", help="print JSON instead of text")
@@ -82,7 +95,12 @@ def _apply(parser: argparse.ArgumentParser) -> None:
     _file(parser)
     add = parser.add_argument
     _output(add, "COPY", "the file to write, in the format of FILE")
-    add("--column", default="calibrated", metavar="NAME", help="to add (default: %(default)s)")
+    add(
+        "--column",
+        default="calibrated",
+        metavar="NAME",
+        help="to add, or the start of several (default: %(default)s)",
+    )
     add("--score", **_MANY, metavar="COL", help="the scores (default: as named at fit)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--logits", action="store_true", help="the scores are logits (default: as at fit)")
@@ -108,26 +126,39 @@ def _output(add: Any, metavar: str, meaning: str) -> None:
     add("-o", "--output", type=Path, required=True, metavar=metavar, help=meaning)
 
 
-def _file(parser: argparse.ArgumentParser) -> None:
+def _file(parser: argparse.ArgumentParser) -> argparse.Action:
     add = parser.add_argument
     formats = "CSV, TSV, Parquet (file or folder), Feather, JSON or xlsx; - is standard input"
-    add("file", type=Path, metavar="FILE", help=formats)
+    file = add("file", type=Path, metavar="FILE", help=formats)
     add("--sheet", help="the sheet to read, if several have the columns")
     add("--decimal", choices=".,", metavar="MARK", help=". or , if 1,234 could mean either")
+    return file
 
 
-def _labelled_file(parser: argparse.ArgumentParser) -> None:
-    _file(parser)
+def _labelled_file(parser: Any) -> None:
+    parser.file = _file(parser)
     add = parser.add_argument_group("columns").add_argument
     add(
         "--score",
         **_MANY,
         required=True,
         metavar="COL",
-        help="the probability of the positive label, or one column for each class",
+        help="the probability of the positive label, or one column for each class or label",
     )
     add("--logits", action="store_true", help="the scores are logits, not probabilities")
-    add("--label", required=True, metavar="COL", help="0/1, TRUE/FALSE, yes/no, shares or classes")
+    add(
+        "--label",
+        nargs="+",
+        required=True,
+        metavar="COL",
+        help="0/1, TRUE/FALSE, yes/no, shares or classes; for multilabel, one for each score",
+    )
+    add(
+        "--task",
+        choices=("binary", "top_label", "multiclass", "multilabel"),
+        metavar="TASK",
+        help="%(choices)s (default: binary, or top_label for three or more score columns)",
+    )
     add("--positive", metavar="VALUE", help="the positive label, if it is some other word")
     add(
         "--classes",
@@ -139,6 +170,7 @@ def _labelled_file(parser: argparse.ArgumentParser) -> None:
     add("--count", metavar="COL", help="how many observations each row stands for")
     add("--cluster", metavar="COL", help="ids, such as a person's, of rows that belong together")
     add("--drop-missing", action="store_true", help="leave out rows without a label")
+    add("--ignore-index", type=int, metavar="N", help="a label to leave out, as -100 always is")
     add = parser.add_argument_group("groups").add_argument
     add(
         "--groups",

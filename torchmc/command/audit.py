@@ -6,7 +6,7 @@ from argparse import Namespace
 import pyarrow as pa
 
 from torchmc._audit.auditing import check_settings
-from torchmc._inputs.tasks import task_of
+from torchmc._inputs.tasks import task_named
 from torchmc._workflow.fitting import audits
 from torchmc.command.grouping import assign, declare, fit_groups
 from torchmc.command.labelled import audit_settings, read_labelled
@@ -21,13 +21,17 @@ def run(options: Namespace) -> int:
         result_format(options.table)
     check_settings(options.alpha, options.tolerance, options.simulations)
     groups = declare(options)
-    table, rows = read_labelled(options.file, options, groups)
+    table, rows, task, outputs = read_labelled(
+        options.file, options, task_named(options.task), groups
+    )
     if groups:
         fit_groups(groups, table, None, rows.count)
     rows = rows._replace(groups=assign(groups, table))
     del table  # its memory is better spent on the audit
     pa.default_memory_pool().release_unused()
-    result = audits(rows, task_of(rows.logits), None, **audit_settings(options, groups))["raw"]
+    result = audits(
+        rows, task, None, audit_settings(options), groups.names if groups else None, outputs
+    )["raw"]
     if options.html:
         with writing(options.html):
             result.to_html(options.html)

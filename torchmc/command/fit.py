@@ -15,7 +15,7 @@ from torchmc import heads
 from torchmc._audit.auditing import check_settings
 from torchmc._audit.lines import rounded
 from torchmc._audit.presenting import Audit
-from torchmc._inputs.tasks import task_of
+from torchmc._inputs.tasks import BINARY, task_named
 from torchmc._workflow import fitting
 from torchmc._workflow.holdout import Part, part_of, split
 from torchmc._workflow.outputs import Outputs
@@ -29,14 +29,21 @@ def run(options: Namespace) -> int:
     refuse_overwriting([options.output], [options.file, options.conditions, options.holdout_file])
     _check_holdout(options)
     check_settings(options.alpha, options.tolerance, options.simulations)
-    head, groups = _build_head(options.method, options.set), declare(options)
-    table, rows = read_labelled(options.file, options, groups, options.holdout_by)
-    task = task_of(rows.logits)
-    if (head := fitting.adapted(head, task)).task is not task:
-        raise ValueError(f"{options.method} needs a score column for each of three or more classes")
+    named = task_named(options.task)
+    head, groups = (
+        _build_head(options.method or (named or BINARY).method, options.set),
+        declare(options),
+    )
+    if head.task is not BINARY and len(options.score) < (2 if named else 3):
+        raise ValueError(f"{head!r} needs a score column for each of three or more classes")
+    wanted = named or (None if head.task is BINARY else head.task)
+    table, rows, task, outputs = read_labelled(
+        options.file, options, wanted, groups, options.holdout_by
+    )
+    head = fitting.adapted(head, task)
     fitted_on, held_table, held_out = Part(rows, np.arange(len(rows.target))), table, None
     if options.holdout_file:
-        held_table, others = read_labelled(options.holdout_file, options, groups)
+        held_table, others, *_ = read_labelled(options.holdout_file, options, task, groups)
         held_out = _without_shared_clusters(others, rows)
     elif options.holdout:
         when = read_times(table, options.holdout_by) if options.holdout_by else None
@@ -44,13 +51,17 @@ def run(options: Namespace) -> int:
     if groups:
         fit_groups(groups, table, fitted_on.positions, fitted_on.rows.count)
     members = assign(groups, table)
-    head = fitting.fit([head], fitted_on.among(members)).head
+    head = fitting.fit([head], task, fitted_on.among(members)).head
     head.metadata.update(score_columns=json.dumps(options.score), logits=json.dumps(options.logits))
+    if task.output or task is not head.task:
+        head.metadata.update(task=task.name, output_names=json.dumps(outputs))
 
     audits, sizes = {}, [fitted_on.rows.observations(), 0]
     if held_out is not None:
         rows = held_out.among(members if held_table is table else assign(groups, held_table))
-        audits = fitting.audits(rows, task, head, **audit_settings(options, groups))
+        audits = fitting.audits(
+            rows, task, head, audit_settings(options), groups.names if groups else None, outputs
+        )
         sizes[1] = rows.observations()
     with writing(options.output):
         head.save(options.output, groups=groups)

@@ -4,7 +4,7 @@ import warnings
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,18 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from torchmc._audit.significance import Settings
+from torchmc._inputs.batch import IGNORED
 from torchmc._inputs.clusters import cluster_keys
+from torchmc._inputs.tasks import Task, task_of
 from torchmc._workflow.outputs import Outputs
-from torchmc.command.labels import missing_labels, read_target
+from torchmc.command.labels import (
+    binary_labels,
+    ignored_labels,
+    in_order_of_scores,
+    missing_labels,
+    read_target,
+)
 from torchmc.command.scores import read_scores
 from torchmc.groups import Groups
 from torchmc.tables import FileColumns, TableError, open_table
@@ -23,47 +32,84 @@ from torchmc.tables.header import loose
 from torchmc.tables.numbers import holds_numbers, numbers, trimmed_text
 
 
-def audit_settings(options: Namespace, groups: Groups | None) -> dict[str, Any]:
-    settings = {name: vars(options)[name] for name in ("alpha", "tolerance", "seed", "simulations")}
-    return {**settings, "group_names": groups.names if groups else None}
+class Labelled(NamedTuple):
+    """A file, and its rows without their groups."""
+
+    table: FileColumns
+    rows: Outputs
+    task: Task
+    output_names: list[str] | None
+
+
+def audit_settings(options: Namespace) -> Settings:
+    return Settings(options.alpha, options.tolerance, options.simulations, options.seed)
 
 
 def read_labelled(
-    path: Path, options: Namespace, groups: Groups | None, *others: str | None
-) -> tuple[FileColumns, Outputs]:
-    """The file, with the columns of ``groups`` and any ``others``; and its rows, ungrouped."""
+    path: Path, options: Namespace, task: Task | None, groups: Groups | None, *others: str | None
+) -> Labelled:
+    """The table has the columns of ``groups`` and any ``others`` too."""
     grouped = groups.columns if groups else []
-    if loose(options.label) in map(loose, options.score + grouped):
-        raise ValueError(f"{options.label!r} is the label, so it cannot be a score or a group too")
+    for label in options.label:
+        if loose(label) in map(loose, options.score + grouped):
+            raise ValueError(f"{label!r} is the label, so it cannot be a score or a group too")
+    has_label_columns = task is not None and task.output and not task.sums_to_one
+    if len(options.label) > 1 and not has_label_columns:
+        raise ValueError("several --label columns go with --task multilabel")
     named = filter(None, [options.weight, options.count, options.cluster, *others])
-    wanted = [*options.score, options.label, *named, *grouped]
+    wanted = [*options.score, *options.label, *named, *grouped]
     table = open_table(path, wanted, sheet=options.sheet, decimal=options.decimal)
-    table = _with_labels(table, options)
-    logits, confidence = read_scores(table, options.score, options.logits)
-    return table, Outputs(
+    names: list[str] | None
+    if has_label_columns:
+        names = in_order_of_scores(options.label, options.score)
+        target = torch.stack([_one_of_many(table, name, options) for name in names], 1)
+        logits, confidence = read_scores(table, options.score, options.logits, task)
+    else:
+        table = _only(table, _known(table, options.label[0], options))
+        logits, confidence = read_scores(table, options.score, options.logits, task)
+        target, names = read_target(table, options)
+    rows = Outputs(
         logits,
-        read_target(table, options),
+        target,
         logits.new_zeros((len(logits), 0), dtype=torch.bool),
         _read_amounts(table, options.weight, "weight"),
         _read_amounts(table, options.count, "count"),
         _read_cluster(table, options.cluster),
         confidence,
     )
+    return Labelled(table, rows, task_of(logits, task), names)
 
 
-def _with_labels(table: FileColumns, options: Namespace) -> FileColumns:
-    is_missing = missing_labels(table, options)
-    if not is_missing.any():
-        return table
-    if is_missing.all():
-        raise TableError(table.path, "every label is missing", column=options.label)
+def _one_of_many(table: FileColumns, name: str, options: Namespace) -> Tensor:
+    known = _known(table, name, options)
+    labels = binary_labels(
+        _only(replace(table, cells={name: table.cells[name]}), known), name, options
+    )
+    return labels.new_full(known.shape, IGNORED).masked_scatter_(torch.from_numpy(known), labels)
+
+
+def _known(table: FileColumns, name: str, options: Namespace) -> np.ndarray:
+    """``(N,)`` which rows have a label in this column."""
+    is_missing = missing_labels(table, name, options)
+    is_known = ~(is_missing | ignored_labels(table, name, options))
+    if not is_known.any():
+        raise TableError(table.path, "every label is missing", column=name)
     if not options.drop_missing:
         expected = "a label, or --drop-missing to leave out rows whose outcome is not known"
-        table.require(options.label, ~is_missing, expected)
-    problem = f"{table.path}: left out {is_missing.sum():,} rows without a label"
-    warnings.warn(problem, stacklevel=2)
-    cells = {name: column.filter(~is_missing) for name, column in table.cells.items()}
-    return replace(table, cells=cells, rows=np.asarray(table.rows)[~is_missing])
+        table.require(name, ~is_missing, expected)
+    if left_out := (~is_known).sum():
+        where = f" in {name!r}" * (len(options.label) > 1)
+        warnings.warn(
+            f"{table.path}: left out {left_out:,} rows without a label{where}", stacklevel=2
+        )
+    return is_known
+
+
+def _only(table: FileColumns, kept: np.ndarray) -> FileColumns:
+    if kept.all():
+        return table
+    cells = {name: column.filter(kept) for name, column in table.cells.items()}
+    return replace(table, cells=cells, rows=np.asarray(table.rows)[kept])
 
 
 def _read_amounts(table: FileColumns, name: str | None, kind: str) -> Tensor | None:

@@ -1,16 +1,18 @@
-"""What the label column of a file means."""
+"""What the label columns of a file mean."""
 
 import re
 from argparse import Namespace
-from itertools import chain, takewhile
+from itertools import chain, product, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._inputs.batch import IGNORED
 from torchmc.groups.columns import NO_NUMBER, Level
 from torchmc.tables import FileColumns, TableError
 from torchmc.tables.classes import class_name, class_numbers, distinct_labels
+from torchmc.tables.header import loose
 from torchmc.tables.numbers import numbers
 
 _WORDS = {
@@ -19,13 +21,31 @@ _WORDS = {
 }
 
 
-def read_target(table: FileColumns, options: Namespace) -> Tensor:
-    """Read the labels ``(N,)``: in [0, 1] for one score column, and else the class's index."""
-    name = options.label
-    if len(options.score) > 1:
-        if options.positive is not None:
-            raise ValueError("--positive goes with one score column; with several, use --classes")
-        return torch.from_numpy(_class_indices(table, name, options.score, options.classes))
+def read_target(table: FileColumns, options: Namespace) -> tuple[Tensor, list[str] | None]:
+    """``(N,)`` labels: in [0, 1] for one score column, or else class numbers, with their names."""
+    (name,) = options.label
+    if len(options.score) == 1:
+        return binary_labels(table, name, options), None
+    if options.positive is not None:
+        raise ValueError("--positive goes with one score column; with several, use --classes")
+    indices, classes = _class_indices(table, name, options.score, options.classes)
+    return torch.from_numpy(indices), classes
+
+
+def in_order_of_scores(labels: list[str], scores: list[str]) -> list[str]:
+    """Labels are paired with scores by name, as in p_cat and cat, or else in order."""
+    if len(labels) != len(scores):
+        raise ValueError(f"--label names {len(labels)} columns for {len(scores)} score columns")
+    if len(set(map(loose, labels))) < len(labels):
+        raise ValueError("--label names a column twice")
+    for of_scores, of_labels in product(_namings(scores), _namings(labels)):
+        by_name = dict(zip(map(loose, of_labels), labels, strict=True))
+        if sorted(by_name) == sorted(map(loose, of_scores)):
+            return [by_name[loose(name)] for name in of_scores]
+    return labels
+
+
+def binary_labels(table: FileColumns, name: str, options: Namespace) -> Tensor:
     if options.classes:
         raise ValueError("--classes goes with several score columns; with one, use --positive")
     if options.positive is not None:
@@ -40,11 +60,19 @@ def read_target(table: FileColumns, options: Namespace) -> Tensor:
     return torch.from_numpy(target)
 
 
-def missing_labels(table: FileColumns, options: Namespace) -> np.ndarray:
+def ignored_labels(table: FileColumns, name: str, options: Namespace) -> np.ndarray:
+    """``(N,)`` which labels are -100 or ``--ignore-index``. A class may be called -100."""
+    named = map(class_name, [options.positive, *options.classes])
+    return np.isin(
+        numbers(table, name), list({IGNORED} - {*named} | {options.ignore_index} - {None})
+    )
+
+
+def missing_labels(table: FileColumns, name: str, options: Namespace) -> np.ndarray:
     """``(N,)`` which labels are blank, or a mark such as NA that names no class."""
-    if not np.isnan(numbers(table, options.label)).any():
+    if not np.isnan(numbers(table, name)).any():
         return np.zeros(len(table.rows), bool)
-    levels, codes = _levels(table, options.label)
+    levels, codes = _levels(table, name)
     named = [options.positive, *options.classes, *chain(*_namings(options.score))]
     # Beside --positive, a word such as "none" or "-" may well be the other label.
     marks = {class_name(mark) for mark in NO_NUMBER} - set(map(class_name, named))
@@ -75,7 +103,7 @@ def _is_positive(table: FileColumns, name: str, positive: str) -> np.ndarray:
 
 def _class_indices(
     table: FileColumns, name: str, scores: list[str], classes: list[str]
-) -> np.ndarray:
+) -> tuple[np.ndarray, list[str]]:
     if classes and len(classes) != len(scores):
         raise ValueError(f"--classes names {len(classes)} labels for {len(scores)} score columns")
     levels, codes = _levels(table, name)
@@ -87,7 +115,7 @@ def _class_indices(
     indices = class_numbers(levels, labels)[codes]
     expected = f"one of the classes {', '.join(labels):.200}; name others with --classes"
     table.require(name, indices >= 0, expected)
-    return indices
+    return indices, list(labels)
 
 
 def _namings(scores: list[str]) -> list[list[str]]:

@@ -9,6 +9,7 @@ from torchmc.heads.histogram import HistogramBinning as HistogramBinning
 from torchmc.heads.hjz import HJZ as HJZ
 from torchmc.heads.hkrr import HKRR as HKRR
 from torchmc.heads.isotonic import IsotonicRegression as IsotonicRegression
+from torchmc.heads.per_label import PerLabel as PerLabel
 from torchmc.heads.platt import PlattScaling as PlattScaling
 from torchmc.heads.temperature import (
     MulticlassTemperatureScaling as MulticlassTemperatureScaling,

@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,8 +19,10 @@ from torchmc._inputs.arguments import (
     result_dtype,
     shaped_groups,
 )
-from torchmc._inputs.checking import Batch, rows_to_fit
+from torchmc._inputs.batch import Batch, read_labelled
+from torchmc._inputs.checking import rows_to_fit
 from torchmc._inputs.faults import check_values, unusable_rows
+from torchmc._inputs.positions import at_every_position, is_dense, sampled
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import BINARY, Task
 from torchmc._ops.policy import (
@@ -35,6 +37,7 @@ from torchmc.groups import Groups
 from torchmc.heads import storage
 
 Tables = dict[str, Tensor]
+Named = TypeVar("Named")
 _SMALL_BATCH = 2**16
 
 # For each head and device: the tables that a copy was made from, and that copy. They are kept, not
@@ -53,8 +56,10 @@ class Head(nn.Module):
     """
 
     task: ClassVar[Task] = BINARY
+    other_tasks: ClassVar[tuple[Task, ...]] = ()  # that it can be judged by, if asked
     uses_groups: bool = False
     smooth: bool = False  # then rounding a score cannot move it across a step
+    borrows_across_labels: ClassVar[bool] = False
     table_names: ClassVar[tuple[str, ...]] = ()
     later_tables: ClassVar[tuple[str, ...]] = ()  # which format 1 lacks, and loads as empty
     # Its length is the number of groups plus one, or 0 before fitting: a shape survives export.
@@ -98,8 +103,10 @@ class Head(nn.Module):
         """Fit on held-out rows, on the device of ``logits``, forgetting any earlier fit.
 
         Args:
-            logits: ``(N,)``, ``(N, 1)`` or ``(N, 2)``; ``(N, K)`` for a multiclass head.
-            target: ``(N,)`` labels, 0/1 or soft; class numbers for a multiclass head.
+            logits: ``(N,)``, ``(N, 1)`` or ``(N, 2)``; ``(N, K)`` for many classes or labels. Of
+                dense ones, ``(N, C, d1, ...)``, a bounded sample of positions is used.
+            target: ``(N,)`` labels, 0/1 or soft; class numbers; or ``(N, K)`` for many labels.
+                One of -100 is left out.
             groups: ``(N, G)`` membership. Global heads ignore it.
             weight: ``(N,)`` how much each row counts. It may depend on the label.
             count: ``(N,)`` how many independent observations each row stands for.
@@ -111,13 +118,22 @@ class Head(nn.Module):
     def forward(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
         """``(N,)`` probabilities on the device of ``logits``: float64 if they are, else float32.
 
+        Dense logits, ``(N, C, d1, ...)``, keep their trailing sizes, and take ``(N, G)`` groups.
+
         It never waits for the device. So off the CPU, and in a compiled or exported program, a
         row with a NaN logit or with membership other than 0/1 gives NaN instead of an error.
         """
         self._check_ready(logits)
+        if is_dense(logits):
+            return self._densely(self.forward, logits, groups)
         if not (has_float64(device := logits.device) or self.smooth):
             return self._forward(logits.to(working_device(device)), groups).to(device)
         return self._forward(logits, groups)
+
+    def _densely(self, of_rows: Callable[..., Tensor], logits: Tensor, groups: ArrayLike) -> Tensor:
+        groups = groups if self.uses_groups else None
+        groups = shaped_groups(groups, logits.shape[0], self.num_groups, logits.device)
+        return at_every_position(of_rows, logits, groups)
 
     def _forward(self, logits: Tensor, groups: Tensor | None) -> Tensor:
         logits, device = self._read_logits(logits), logits.device
@@ -166,7 +182,7 @@ class Head(nn.Module):
         return narrow
 
     def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
-        """The ``(N,)`` probabilities that metrics score: of label 1, or of the predicted class."""
+        """The probabilities of label 1, of the model's predicted class, or of each label."""
         return self(logits, groups)
 
     def save(self, path: str | os.PathLike[str], *, groups: Groups | None = None) -> None:
@@ -198,6 +214,14 @@ class Head(nn.Module):
         """``(H, N)`` from heads that share a ``_serving_key``, and are on the logits' device."""
         return torch.stack([head._predict(logits, groups) for head in heads])
 
+    def _solve_labels(self, rows: LogitRows) -> Tables | None:
+        """For ``(N, L)`` logits and labels as one batch, if this kind of head can."""
+        return None
+
+    def _predict_labels(self, logits: Tensor, groups: Tensor) -> Tensor:
+        """With the tables of ``_solve_labels``, whose last axis is by default the labels."""
+        return self._predict(logits, groups)
+
     def _serving_key(self) -> tuple[object, ...]:
         return ()
 
@@ -217,6 +241,10 @@ class Head(nn.Module):
             _copies[self][device] = tables, twin
         return twin
 
+    def _tables(self, kind: type[Named]) -> Named:
+        """The tables that are the fields of a named tuple."""
+        return kind(*(self._buffers[name] for name in kind._fields))  # type: ignore[attr-defined]
+
     def _tables_on(self, device: torch.device) -> Tables:
         dtype = self.columns.dtype if has_float64(device) else torch.float32
         return _converted(self._buffers, device, dtype)
@@ -233,7 +261,8 @@ class Head(nn.Module):
         return as_binary_logits(logits)
 
     def _read_rows(self, batch: Batch) -> LogitRows:
-        return rows_to_fit(batch, as_binary_logits(batch.logits))
+        logits = as_binary_logits(batch.logits)
+        return rows_to_fit(batch._replace(target=BINARY.outcome(logits, batch.target)), logits)
 
     def _store(self, tables: Tables, rows: LogitRows) -> None:
         for name, table in tables.items():
@@ -298,7 +327,8 @@ def fit_together(
             if (reading := (type(first)._read_rows, first.uses_groups)) not in readings:
                 used = groups if first.uses_groups else None
                 given = Batch(logits, target, used, weight, count, cluster)
-                readings[reading] = first._read_rows(given)
+                given = sampled(given)[0] if is_dense(logits) else given
+                readings[reading] = read_labelled(first._read_rows, given)
             rows = readings[reading]
             tables = first._solve_batch(batch, rows)
             solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]

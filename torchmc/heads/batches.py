@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import shaped_groups
+from torchmc._inputs.tasks import Task
 from torchmc._ops.policy import at_a_time, in_blocks
 from torchmc.heads.base import Head
 from torchmc.heads.storage import is_built_in
+
+
+def scored_by(task: Task, head: Head, logits: Tensor, groups: Tensor) -> Tensor:
+    """The head's probabilities of what the task scores."""
+    return head(logits, groups) if task.output else head.confidence(logits, groups)
 
 
 def predict_together(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> Tensor:

@@ -37,11 +37,16 @@ class BetaCalibration(Head):
         infinity = binary_stand_in(rows.logits, target, rows.weight_or_ones(), with_level=True)
         features = by_row(lambda logits: _features(finite(logits, infinity)), rows.logits)
         coefficients = fit_logistic(features, target, rows.weight_or_ones())
-        while coefficients[:2].min() < 0:  # a negative term would fold the ranking: refit without
-            features[coefficients[:2].argmin()] = 0
-            coefficients = fit_logistic(features, target, rows.weight_or_ones())
-            coefficients = coefficients * features.any(1)
-        return {"coefficients": coefficients, "infinity": infinity}
+        while True:  # a negative term would fold the ranking: refit without
+            least = coefficients[..., :2].min(-1, keepdim=True)
+            if not (is_negative := least.values < 0).any():
+                return {"coefficients": coefficients.movedim(-1, 0), "infinity": infinity}
+            is_dropped = is_negative & (least.indices == torch.arange(3, device=target.device))
+            features.masked_fill_(is_dropped[..., None], 0)
+            coefficients = fit_logistic(features, target, rows.weight_or_ones()) * features.any(-1)
+
+    def _solve_labels(self, rows: LogitRows) -> Tables:
+        return self._solve(rows.labels_first())
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         features = _features(finite(logits, self.infinity))

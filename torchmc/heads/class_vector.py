@@ -1,26 +1,31 @@
 """What heads share that give a probability for every class."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from torchmc._inputs.checking import Batch, class_rows
+from torchmc._inputs.batch import Batch
+from torchmc._inputs.checking import class_rows
 from torchmc._inputs.classes import as_class_logits
+from torchmc._inputs.positions import is_dense
 from torchmc._inputs.rows import LogitRows
-from torchmc._inputs.tasks import TOP_LABEL
+from torchmc._inputs.tasks import MULTICLASS, TOP_LABEL, Task
 from torchmc._ops.policy import in_blocks
 from torchmc.heads.base import Head
 
 
 class ClassVector(Head):
-    """``(N, K)`` logits to ``(N, K)`` probabilities. Metrics score that of the model's class."""
+    """``(N, K)`` logits to ``(N, K)`` probabilities."""
 
-    task = TOP_LABEL
+    task: ClassVar[Task] = TOP_LABEL
+    other_tasks = TOP_LABEL, MULTICLASS
 
     def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
         self._check_ready(logits)
+        if is_dense(logits):
+            return self._densely(self.confidence, logits, groups)
         width = self._numbers_a_row(as_class_logits(logits))
         columns = (
             [logits]

@@ -8,7 +8,7 @@ from torchmc._errors.noise.model import measured_noise, traits_of
 from torchmc._inputs.classes import as_class_logits
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.splitting import as_outcomes
-from torchmc._inputs.tasks import TOP_LABEL
+from torchmc._inputs.tasks import MULTICLASS, TOP_LABEL
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.softmax.curve import Curve, curved, fit_curve
 from torchmc._solvers.softmax.linear import Linear, corrected, fit_linear
@@ -39,6 +39,7 @@ class GroupSoftmax(ClassVector):
             [0.3000, 0.3000, 0.3000]])
     """
 
+    task = MULTICLASS
     uses_groups = smooth = True
     table_names = (*Curve._fields, *Linear._fields, *Partitions._fields)
     scales: Tensor
@@ -69,11 +70,10 @@ class GroupSoftmax(ClassVector):
         return {**curve._asdict(), **linear._asdict(), **partitions._asdict()}
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
-        curve, linear, partitions = (
-            [getattr(self, name) for name in kind._fields] for kind in (Curve, Linear, Partitions)
+        member = with_unknown_as_average(groups, self._tables(Partitions))
+        return corrected(curved(logits, self._tables(Curve)), member, self._tables(Linear)).softmax(
+            1
         )
-        member = with_unknown_as_average(groups, Partitions(*partitions))
-        return corrected(curved(logits, Curve(*curve)), member, Linear(*linear)).softmax(1)
 
     def _numbers_a_row(self, logits: Tensor) -> int:
         return 8 * logits.shape[1] + self.num_groups

@@ -11,9 +11,16 @@ from torchmc._inputs.arguments import name_groups
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.policy import can_look, in_blocks
+from torchmc._solvers.labels.corrections import (
+    LabelCorrections,
+    corrected_label_logits,
+    fit_label_corrections,
+)
+from torchmc._solvers.labels.curves import LabelCurves, fit_label_curves, label_logits
+from torchmc._solvers.labels.evidence import calibrated, weighed_entries
 from torchmc._solvers.splines.corrections import Corrections, corrected_logits, fit_corrections
 from torchmc._solvers.splines.moves import tally_moves
-from torchmc._solvers.splines.overall import fit_global_curves, global_logits
+from torchmc._solvers.splines.overall import fit_global_curves, global_logits, squash
 from torchmc._solvers.splines.reweighting import reweighted
 from torchmc._solvers.splines.unknown_levels import (
     Partitions,
@@ -37,7 +44,7 @@ class GroupSplines(Head):
     tensor([0.8000, 0.5000])
     """
 
-    uses_groups = smooth = True
+    uses_groups = smooth = borrows_across_labels = True
     table_names = (
         *("global_knots", "global_values", *Corrections._fields, *Partitions._fields),
         *("moved_rows", "moved_by", "moved_at"),
@@ -81,11 +88,25 @@ class GroupSplines(Head):
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         logits = global_logits(logits, self.global_knots, self.global_values)
-        corrections, partitions = (
-            [getattr(self, name) for name in kind._fields] for kind in (Corrections, Partitions)
+        member = with_unknown_as_average(groups, self._tables(Partitions))
+        return corrected_logits(logits, member, self._tables(Corrections)).sigmoid()
+
+    def _solve_labels(self, rows: LogitRows) -> Tables:
+        entries, noise = weighed_entries(rows)
+        curves, shares = (
+            fit_label_curves(entries),
+            rows.group_weights() / rows.weight_or_ones().sum(),
         )
-        member = with_unknown_as_average(groups, Partitions(*partitions))
-        return corrected_logits(logits, member, Corrections(*corrections)).sigmoid()
+        entries = calibrated(entries, curves)
+        corrections = fit_label_corrections(entries, curves.standard, rows.groups, shares, noise)
+        return {**curves._asdict(), **corrections._asdict(), **find_partitions(rows)._asdict()}
+
+    def _predict_labels(self, logits: Tensor, groups: Tensor) -> Tensor:
+        grid, values, standard = self._tables(LabelCurves)
+        logits = label_logits(squash(logits), grid, values)
+        member = with_unknown_as_average(groups, self._tables(Partitions))
+        corrections = self._tables(LabelCorrections)
+        return corrected_label_logits(logits, member, standard, corrections).sigmoid()
 
     def _numbers_a_row(self, logits: Tensor) -> int:
         return 32 + self.num_groups // 2 + (0 if can_look(logits) else self.knot_mass.shape[0] ** 2)

@@ -4,19 +4,21 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.rows import LogitRows
-from torchmc._ops.policy import in_blocks
+from torchmc._ops.policy import allocate
 from torchmc._solvers.logistic import binary_stand_in, by_row, finite, fit_logistic
 from torchmc.heads.base import Head, Tables
 
 
 def smoothed_target(rows: LogitRows) -> Tensor:
     """Platt's targets, which keep a fit finite on separable rows."""
-    count, positives = rows.target.new_full((), len(rows.target)), rows.target.sum()
+    positives = rows.weighted(rows.target).sum(-1, keepdim=True)
+    count = torch.full_like(positives, rows.target.shape[-1])
     if rows.weight is not None:  # normalised weights must not count as no data
-        scale = (rows.weight.sum() / rows.count_or_ones().sum()).clamp(max=1)
-        count, positives = rows.weight.sum() / scale, rows.weight @ rows.target / scale
+        total, observations = (x.sum(-1, keepdim=True) for x in (rows.weight, rows.count_or_ones()))
+        scale = (total / observations).clamp(max=1)
+        count, positives = total / scale, positives / scale
     low, high = 1 / (count - positives + 2), (positives + 1) / (positives + 2)
-    return in_blocks(lambda target: torch.lerp(low, high, target), rows.target)
+    return torch.lerp(low, high, rows.target, out=allocate(rows.target, *rows.target.shape))
 
 
 class PlattScaling(Head):
@@ -43,15 +45,18 @@ class PlattScaling(Head):
         return finite(logits, infinity) if infinity.shape[0] else logits.sigmoid()
 
     def _solve(self, rows: LogitRows) -> Tables:
-        labels, infinity = (smoothed_target(rows), rows.weight_or_ones()), rows.target[:0]
+        labels, infinity = (smoothed_target(rows), rows.weight_or_ones()), rows.target.new_empty(0)
         if not self.settings["on_probabilities"]:
             infinity = binary_stand_in(rows.logits, *labels, with_level=True)[None]
         features = by_row(
             lambda logits: torch.stack([self._feature(logits, infinity), torch.ones_like(logits)]),
             rows.logits,
         )
-        coefficients = fit_logistic(features, *labels)
+        coefficients = fit_logistic(features, *labels).movedim(-1, 0)
         return {"coefficients": coefficients, "infinity": infinity}
+
+    def _solve_labels(self, rows: LogitRows) -> Tables:
+        return self._solve(rows.labels_first())
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         slope, level = self.coefficients.unbind()

@@ -65,10 +65,13 @@ class TemperatureScaling(Head):
         if self.settings["temperature"] is not None:
             return self._fixed_tables(rows.weight_or_ones())
         infinity = self._stand_in(rows)
-        factor = self._best_factor(rows, infinity)[0]
-        if factor < 0:
+        factor = self._best_factor(rows, infinity)[..., 0]
+        if factor.min() < 0:
             say(BACKWARDS, sure=False)
         return {"divisor": 1 / factor.maximum(1e-4 / infinity), "infinity": infinity}
+
+    def _solve_labels(self, rows: LogitRows) -> Tables:
+        return self._solve(rows.labels_first())
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
         return (finite(logits, self.infinity) / self.divisor).sigmoid()

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.arguments import result_dtype
-from torchmc._inputs.checking import Batch, rows_to_fit
+from torchmc._inputs.batch import Batch
+from torchmc._inputs.checking import rows_to_fit
 from torchmc._inputs.classes import as_class_logits, top_logit
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import BINARY, TOP_LABEL

@@ -52,16 +52,16 @@ def read(path: Path, wanted: Sequence[str]) -> FileColumns:
     columns, widths = _read_body(path, records, is_data, delimiter, len(header), positions.values())
     rows = np.flatnonzero(is_data) + 1
 
-    def write_with(target: Path, name: str, values: np.ndarray) -> None:
+    def write_copy(target: Path, names: list[str], values: np.ndarray) -> None:
         mark = "," if file_mark(table) == "," and delimiter != "," else "."
-        added = (repr(value).replace(".", mark) for value in map(float, values))
-        title = (header_index + 1, 0, _quoted(inert(name), delimiter))
+        added = (delimiter.join(map(repr, row.tolist())).replace(".", mark) for row in values)
+        title = (header_index + 1, 0, delimiter.join(_quoted(inert(x), delimiter) for x in names))
         surplus = widths[is_data] - len(header)
         pending = chain([title], zip(rows.tolist(), surplus.tolist(), added, strict=True))
         file.write(target, _extended(records, delimiter, pending))
 
     cells = {name: columns[position] for name, position in positions.items()}
-    table = FileColumns(path, header, cells, rows, write_with, semicolons=delimiter == ";")
+    table = FileColumns(path, header, cells, rows, write_copy, semicolons=delimiter == ";")
     return table
 
 

@@ -20,12 +20,14 @@ def read(path: Path, wanted: Sequence[str]) -> FileColumns:
     positions = column_positions(path, whole.column_names, wanted)
     cells = {name: encoded(whole[position]) for name, position in positions.items()}
 
-    def write_with(target: Path, name: str, values: np.ndarray) -> None:
-        extended = whole.append_column(name, [values.astype(float)])
+    def write_copy(target: Path, names: list[str], values: np.ndarray) -> None:
+        extended = whole
+        for name, column in zip(names, values.T, strict=True):
+            extended = extended.append_column(name, [column])
         if is_stream:
             with pa.ipc.new_stream(target, extended.schema) as writer:
                 writer.write_table(extended)
         else:
             feather.write_feather(extended, target)
 
-    return FileColumns(path, whole.column_names, cells, range(1, len(whole) + 1), write_with)
+    return FileColumns(path, whole.column_names, cells, range(1, len(whole) + 1), write_copy)

@@ -37,10 +37,14 @@ class FileColumns:
     header: list[str]  # every column of the file, as it spells them
     cells: dict[str, pa.ChunkedArray]  # text, unless the format has types
     rows: Sequence[int] | np.ndarray  # the number of each row, as a spreadsheet shows it
-    # Writes (target, name, values): a copy of the file with one more column.
-    write_with: Callable[[Path, str, np.ndarray], None]
+    write_copy: Callable[[Path, list[str], np.ndarray], None]  # as `write_with`, for (N, K) values
     semicolons: bool = False  # the delimiter where the comma is the decimal mark
     decimal: str | None = None  # the decimal mark, if the user has stated it
+
+    def write_with(self, target: Path, names: str | list[str], values: np.ndarray) -> None:
+        """Write a copy of the file with one more column, or several."""
+        names = [names] if isinstance(names, str) else names
+        self.write_copy(target, names, values.astype(float).reshape(-1, len(names)))
 
     def refuse(self, column: str, position: int, problem: str) -> NoReturn:
         """Raise a ``TableError`` about the cell at ``position`` among the rows that were read."""

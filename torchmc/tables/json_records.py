@@ -25,10 +25,10 @@ def read(path: Path, wanted: Sequence[str]) -> FileColumns:
         for name, position in column_positions(path, header, wanted).items()
     }
 
-    def write_with(target: Path, name: str, values: np.ndarray) -> None:
-        file.write(target, _extended(file.lines().read(), name, values))
+    def write_copy(target: Path, names: list[str], values: np.ndarray) -> None:
+        file.write(target, _extended(file.lines().read(), names, values))
 
-    return FileColumns(path, header, cells, list(records), write_with)
+    return FileColumns(path, header, cells, list(records), write_copy)
 
 
 def _records(path: Path, file: EncodedText) -> dict[int, dict[str, Any]]:
@@ -53,12 +53,13 @@ def _records(path: Path, file: EncodedText) -> dict[int, dict[str, Any]]:
     return records
 
 
-def _extended(text: str, name: str, values: np.ndarray) -> Iterator[str]:
-    """The file's own text, with one more key at the end of each object."""
+def _extended(text: str, names: list[str], values: np.ndarray) -> Iterator[str]:
+    """The file's own text, with more keys at the end of each object."""
     decoder, copied = json.JSONDecoder(), 0
-    for value in values.tolist():
+    keys = [json.dumps(name) for name in names]
+    for row in values.tolist():
         record, end = decoder.raw_decode(text, text.index("{", copied))
         body = text[copied : end - 1].rstrip()
-        yield f"{body}{', ' * bool(record)}{json.dumps(name)}: {value}"
+        yield f"{body}{', ' * bool(record)}{', '.join(map('{}: {}'.format, keys, row))}"
         copied += len(body)
     yield text[copied:]

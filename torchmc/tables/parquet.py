@@ -33,24 +33,31 @@ def read(path: Path, wanted: Sequence[str]) -> FileColumns:
             columns = file.read(names)
         cells = {name: columns[field] for name, field in stored.items()}
 
-    def write_with(target: Path, name: str, values: np.ndarray) -> None:
+    def write_copy(target: Path, names: list[str], values: np.ndarray) -> None:
         if folder:
-            return _write(target, folder.schema, folder.to_batches(), "snappy", name, values)
+            return _write(target, folder.schema, folder.to_batches(), "snappy", names, values)
         with pq.ParquetFile(path, **_DATES) as file:
             codec = file.metadata.row_group(0).column(0).compression.replace("UNCOMPRESSED", "NONE")
             row_groups = map(file.read_row_group, range(file.num_row_groups))
-            _write(target, file.schema_arrow, row_groups, codec, name, values)
+            _write(target, file.schema_arrow, row_groups, codec, names, values)
 
-    return FileColumns(path, header, cells, range(1, len(columns) + 1), write_with)
+    return FileColumns(path, header, cells, range(1, len(columns) + 1), write_copy)
 
 
 def _write(
-    target: Path, schema: pa.Schema, parts: Iterable, codec: str, name: str, values: np.ndarray
+    target: Path,
+    schema: pa.Schema,
+    parts: Iterable,
+    codec: str,
+    names: list[str],
+    values: np.ndarray,
 ) -> None:
-    field = pa.field(name, pa.float64())
-    with pq.ParquetWriter(target, schema.append(field), compression=codec) as writer:
+    for name in names:
+        schema = schema.append(pa.field(name, pa.float64()))
+    with pq.ParquetWriter(target, schema, compression=codec) as writer:
         for part in parts:
-            writer.write(part.append_column(field, pa.array(values[: len(part)], field.type)))
+            columns = [*part.columns, *map(pa.array, values[: len(part)].T)]
+            writer.write(pa.Table.from_arrays(columns, schema=schema))
             values = values[len(part) :]
 
 

@@ -42,13 +42,13 @@ def read(path: Path, wanted: Sequence[str], sheet: str | None = None) -> FileCol
     }
     rows = list(body)
 
-    def write_with(target: Path, name: str, values: np.ndarray) -> None:
+    def write_copy(target: Path, names: list[str], values: np.ndarray) -> None:
         if path.suffix.lower() not in (".xlsx", ".xlsm"):
             raise TableError(path, "a column cannot be added to this format; save it as .xlsx")
-        added = {header_index + 1: name, **dict(zip(rows, values.tolist(), strict=True))}
+        added = {header_index + 1: names, **dict(zip(rows, values.tolist(), strict=True))}
         _write_with(path, target, sheet, len(header) + 1, added)
 
-    return FileColumns(path, header, cells, rows, write_with)
+    return FileColumns(path, header, cells, rows, write_copy)
 
 
 def _find_sheet(
@@ -92,8 +92,8 @@ def _write_with(path: Path, target: Path, sheet: str, column: int, added: dict[i
         number = 0
         for row in root.iterfind("{*}sheetData/{*}row"):
             number = int(row.get("r", number + 1))
-            if number in added:
-                _put(row, number, column, added[number])
+            for at, value in enumerate(added.get(number, ()), start=column):
+                _put(row, number, at, value)
         # These are optional hints about the extent of the cells, and no longer true.
         etree.strip_attributes(root.find("{*}sheetData"), "spans")
         etree.strip_elements(root, "{*}dimension")

@@ -13,8 +13,10 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from torchmc._audit.auditing import check_settings
 from torchmc._audit.presenting import Audit
+from torchmc._audit.significance import Settings
 from torchmc._inputs.arguments import MAX_GROUPS
-from torchmc._inputs.tasks import BINARY, task_of
+from torchmc._inputs.batch import IGNORED
+from torchmc._inputs.tasks import BINARY, Task, TaskName, task_named, task_of
 from torchmc._integrations.lightning import checkpoints, mlflow_keys, sharding
 from torchmc._integrations.lightning.base import Callback, flattened
 from torchmc._integrations.lightning.holdout import Holdout, Phase, is_datamodule
@@ -24,7 +26,7 @@ from torchmc._integrations.lightning.reading import Extract, Reader
 from torchmc._integrations.lightning.reporting import Reporter, errors_of, stage_of
 from torchmc._ops.policy import working_device
 from torchmc._workflow import fitting, ranks
-from torchmc._workflow.collecting import Collector, Epoch, MetricCollector
+from torchmc._workflow.collecting import Collector, Epoch, MetricCollector, Reading
 from torchmc._workflow.leaks.training_rows import TrainingRows, last_fit
 from torchmc._workflow.outputs import Outputs, join
 from torchmc._workflow.relay import Relay
@@ -52,14 +54,16 @@ class CalibrationCallback(Callback):
     The model is read, never changed. If its step returns ``{"logits", "target", "groups"}`` (and
     perhaps ``"weight"``), those are used; otherwise it runs again on a batch ``(x, y, groups)``.
     ``"count"`` and ``"cluster"`` may be keys of the batch or of what the step returns.
-    ``logits`` are ``(N,)``, ``(N, 1)`` or ``(N, K)``, and ``groups`` is ``(N, G)`` membership or
-    ``(N,)`` integer ids. With K > 2 all figures are about the confidence in the predicted class.
+    ``logits`` are ``(N,)``, ``(N, K)`` or dense, ``(N, K, d1, ...)``, and ``groups`` is ``(N, G)``
+    membership or ``(N,)`` integer ids.
 
     Args:
         head: What :meth:`calibrate` fits a copy of, or a list to select from on validation rows.
-            The default is ``GroupSplines()``, inside ``TopLabel`` for K > 2. A head that is
-            fitted already is used as it is until then.
+            The default is the task's. A head that is fitted already is used as it is until then.
         group_names: One name for each of the G groups.
+        task: As in :func:`torchmc.audit`. The default is the head's, or else by the logits' shape.
+        output_names: One name for each class or label.
+        ignore_index: A label that is left out, as -100 always is.
         extract: ``(module, batch, outputs) -> (logits, target, groups[, weight])``, for other
             batches.
         name: Goes in front of every tag, to tell several callbacks apart.
@@ -89,6 +93,9 @@ class CalibrationCallback(Callback):
         head: Head | Sequence[Head] | None = None,
         *,
         group_names: Sequence[str],
+        task: TaskName | None = None,
+        output_names: Sequence[str] | None = None,
+        ignore_index: int = IGNORED,
         extract: Extract | None = None,
         name: str | None = None,
         predict: bool = False,
@@ -98,16 +105,11 @@ class CalibrationCallback(Callback):
         seed: int = 0,
     ) -> None:
         check_settings(alpha, tolerance, simulations)
-        settings = {
-            "alpha": alpha,
-            "tolerance": tolerance,
-            "simulations": simulations,
-            "seed": seed,
-        }
         self.group_names, self.name, self.predict = _checked(group_names), name, predict
-        self._audit_settings = {"group_names": self.group_names, **settings}
-        self._heads = _candidates(head)
-        self._task = self._heads[0].task if self._heads else BINARY
+        self.output_names, self.ignore_index = output_names, ignore_index
+        self._settings = Settings(alpha, tolerance, simulations, seed)
+        self._named_task = named = task_named(task)
+        self._heads = [fitting.adapted(each, named or each.task) for each in _candidates(head)]
         self._read = Reader(extract, len(self.group_names))
         self._reporter = Reporter(self.group_names, name)
         identity = hashlib.sha256(repr((self._heads, self.group_names)).encode()).hexdigest()
@@ -126,6 +128,12 @@ class CalibrationCallback(Callback):
     @property
     def _phase(self) -> Phase:
         return Phase.WATCHING if self._holdout is None else self._holdout.phase
+
+    @property
+    def _task(self) -> Task | None:
+        """None if the logits' shape is to decide, as it does for a binary head."""
+        head = self.head or next(iter(self._heads), None)
+        return self._named_task or (head.task if head and head.task is not BINARY else None)
 
     @property
     def head(self) -> Head | None:
@@ -294,9 +302,9 @@ class CalibrationCallback(Callback):
 
     def _start(self, trainer: Trainer, loaders: Any, kind: type[Collector]) -> None:
         device = working_device(trainer.strategy.root_device)
-        task = self._task if self.head is None else self.head.task
-        groups = len(self.group_names)
-        self._epoch = Epoch([kind(loader, groups, device, task) for loader in flattened(loaders)])
+        groups, seed = len(self.group_names), self._settings.seed
+        reading = Reading(groups, device, self._task, self.ignore_index, seed)
+        self._epoch = Epoch([kind(each, n, reading) for n, each in enumerate(flattened(loaders))])
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **named: int
@@ -328,7 +336,7 @@ class CalibrationCallback(Callback):
         epoch, self._epoch, self._reported = self._epoch, None, True
         collectors = {} if epoch is None else epoch.close()
         for collector in collectors.values():
-            if collector.task.note and not self._noted_task:
+            if collector.task and collector.task.note and not self._noted_task:
                 self._noted_task = True
                 rank_zero_info(f"CalibrationCallback: {collector.task.note}")
         return collectors
@@ -351,8 +359,8 @@ class CalibrationCallback(Callback):
     def _report_test(self, trainer: Trainer, through: LightningModule | None) -> None:
         def judge(collector: Collector, shards: list[Outputs], loader: int) -> dict[str, Audit]:
             rows = collector.merge(shards)
-            task = task_of(rows.logits, collector.task)
-            audits = fitting.audits(rows, task, self.head, **self._audit_settings)
+            task, names = task_of(rows.logits, self._task), (self.group_names, self.output_names)
+            audits = fitting.audits(rows, task, self.head, self._settings, *names)
             self._reporter.show(trainer, audits, loader)
             return audits
 
@@ -385,10 +393,11 @@ class CalibrationCallback(Callback):
         def fit() -> tuple[Head, Any, dict[str, float]]:
             weights = holdout.steady_weights(pl_module)
             rows = join([each.merge(shards) for each, shards in gathered], len(self.group_names))
-            head, selection = fitting.fit(self._heads, rows, results.validation)
+            task = task_of(rows.logits, self._task)
+            head, selection = fitting.fit(self._heads, task, rows, results.validation)
             provenance.stamp(head, weights, self.group_names)
             scalars = {self._reporter.tag("calibration/rows"): float(rows.observations())}
-            for kind, errors in fitting.errors(rows, head).items():
+            for kind, errors in fitting.errors(rows, task, head).items():
                 scalars |= self._reporter.scalars(stage_of("calibration", kind), errors, 0)
             return head.cpu(), selection, scalars
 
@@ -410,7 +419,7 @@ class CalibrationCallback(Callback):
         if sum(each.predict for each in _of(trainer)) > 1:
             raise ValueError("Only one CalibrationCallback of a Trainer can have predict=True.")
         provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
-        self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read)
+        self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read, self._task)
 
     # Checkpoints
 

@@ -7,7 +7,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from torchmc._inputs.arguments import as_tensor
-from torchmc._inputs.checking import Batch
+from torchmc._inputs.batch import Batch
 from torchmc._inputs.clusters import cluster_keys
 from torchmc.heads.provenance import gathered
 

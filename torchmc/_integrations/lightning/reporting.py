@@ -9,12 +9,13 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from torchmc._audit.lines import worst_groups
-from torchmc._audit.presenting import Audit
-from torchmc._errors.tally import over_groups
+from torchmc._audit.presenting import Audit, AuditByOutput
+from torchmc._errors.tally import over_groups, over_outputs
 from torchmc._integrations.lightning import mlflow_keys
 from torchmc._integrations.lightning.base import is_lightnings
 
 MAX_DIAGRAMS = 20
+_PAIR_DIAGRAMS = 3
 
 
 def tag_part(name: str) -> str:
@@ -27,9 +28,11 @@ def tag_part(name: str) -> str:
 
 
 def errors_of(audit: Audit) -> dict[str, Tensor]:
-    """An audit's smECE and ECE, each ``(G + 1,)`` with the whole population last."""
+    """An audit's smECE and ECE, each ``(..., G + 1)`` with the whole population last."""
     return {
-        name: torch.tensor([*getattr(audit, name).tolist(), float(getattr(audit.overall, name))])
+        name: torch.cat([getattr(audit, name), getattr(audit.overall, name)[..., None]], -1)
+        .float()
+        .cpu()
         for name in ("smece", "ece")
     }
 
@@ -59,11 +62,17 @@ class Reporter:
         return "/".join([*self._prefix_key, *place, stage + self._group_keys.get(mark + group, "")])
 
     def scalars(self, stage: str, errors: Mapping[str, Tensor], loader: int) -> dict[str, float]:
-        """Tag each metric's ``(G + 1,)`` values, and add the worst and the mean group."""
+        """Tag each metric's ``(..., G + 1)`` values, and add the worst and the mean group.
+
+        Of many outputs, a group gets its worst one's, and the mean is over all pairs.
+        """
         scalars = {}
         for metric, values in errors.items():
-            *groups, overall = values.tolist()
-            named = {name: over_groups(values, name).item() for name in ("max", "mean")}
+            *groups, overall = (by_group := over_outputs(values)).tolist()
+            named = {
+                "max": over_groups(by_group, "max").item(),
+                "mean": _mean_of_groups(values).item(),
+            }
             named["overall"] = overall
             for name, value in (named | dict(zip(self._groups, groups, strict=True))).items():
                 scalars[self.tag(f"{stage}/{metric}/{name}", loader)] = value
@@ -104,7 +113,10 @@ class Reporter:
             board.add_text(self.tag(path, loader), markdown, trainer.global_step)
 
     def show(self, trainer: Trainer, audits: Mapping[str, Audit], loader: int) -> None:
-        """Give TensorBoard each audit's table, and diagrams of everyone and the worst groups."""
+        """Give TensorBoard each audit's table, and diagrams of everyone and the worst groups.
+
+        Many outputs get a map by group, and diagrams of the few worst pairs.
+        """
         if not (boards := _tensorboards(trainer)):
             return
         from torchmc import plots  # matplotlib is slow to import
@@ -114,17 +126,29 @@ class Reporter:
             for board in boards:
                 board.add_figure(self.tag(path, loader), figure, trainer.global_step, close=False)
 
-        shown = worst_groups(list(audits.values()), MAX_DIAGRAMS)
+        many = isinstance(audits["raw"], AuditByOutput)
+        shown = worst_groups(list(audits.values()), _PAIR_DIAGRAMS if many else MAX_DIAGRAMS)
         parts = [*self._groups, *map(tag_part, audits["raw"].class_names)]
         for kind, audit in audits.items():
             stage = stage_of("test", kind)
             self.text(trainer, f"{stage}/audit", report.to_markdown(audit), loader)
+            if isinstance(audit, AuditByOutput):
+                draw(f"{stage}/map", plots.plot_error_map(audit))
+                for place, index in enumerate(shown, start=1):
+                    output, group = divmod(index, len(parts) + 1)
+                    figure = plots.plot_reliability(audit, group, output=[*audit.outputs][output])
+                    draw(f"{stage}/reliability/worst/{place}", figure)
+                continue
             draw(f"{stage}/reliability/overall", plots.plot_reliability(audit))
             for group in shown:
                 path = f"{stage}/reliability/{parts[group]}"
                 draw(path, plots.plot_reliability(audit, group))
         if "calibrated" in audits:
             draw("test/before_after", plots.plot_before_after(audits["raw"], audits["calibrated"]))
+
+
+def _mean_of_groups(errors: Tensor) -> Tensor:
+    return errors[..., : max(errors.shape[-1] - 1, 1)].nanmean()
 
 
 def stage_of(stage: str, kind: str) -> str:

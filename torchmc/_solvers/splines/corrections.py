@@ -33,7 +33,7 @@ from torchmc._solvers.splines.posterior import Posterior
 from torchmc._solvers.splines.rising import could_fall, made_rising
 from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, Tiers, on_a_grid
 
-_BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
+BELIEF = Belief((0.1, 0.05, 0.04), overall=1.0, between_kinds=0.5, between_groups=0.5)
 _MOST_PAIRS = 32  # part of the file format: see Corrections
 _PAIR_SURPRISE = 4.0  # in standard errors
 
@@ -81,7 +81,7 @@ def fit_corrections(rows: LogitRows, noise: Tensor) -> tuple[Corrections, Tensor
     at_knots, scale = (part[None] for part in smooth_basis(mesh))
     joint, apart = _stages(sizes / mass.sum(), rows.groups.disjoint_runs())
 
-    basis, tiers = on_intervals(at_knots), on_a_grid(_BELIEF, scale)
+    basis, tiers = on_intervals(at_knots), on_a_grid(BELIEF, scale)
     sent = iter(moved(rows.logits.device, *basis, *tiers, mesh.knots, *joint, *apart))
     basis, tiers = Basis(*islice(sent, len(basis))), Tiers(*islice(sent, len(tiers)))
     fit = _Fit(rows, noise, next(sent), basis, tiers)

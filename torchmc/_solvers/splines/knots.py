@@ -92,4 +92,6 @@ def smooth_basis(mesh: Mesh) -> tuple[Tensor, Tensor]:
     beside_line = torch.ones_like(step).diag() - line @ line.mT
     power, bends = torch.linalg.eigh(beside_line @ kernel @ beside_line)
     share = (power[..., 2:] / power[..., 2:].sum(-1, keepdim=True)).clamp(min=1e-12).sqrt()
-    return torch.cat([line, bends[..., 2:]], -1) / root, pad(share, (2, 0), value=1)
+    basis = torch.cat([line, bends[..., 2:]], -1) / root
+    # The sign is the library's choice, and a coefficient must mean the same in every basis.
+    return basis * (1 - 2 * (basis[..., -1:, :] < 0)), pad(share, (2, 0), value=1)

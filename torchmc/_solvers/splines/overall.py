@@ -1,5 +1,7 @@
 """The first stage of ``GroupSplines``: one rising curve for everyone."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -22,7 +24,7 @@ from torchmc._solvers.splines.likelihood import Apart, Placed, on_intervals
 from torchmc._solvers.splines.posterior import Posterior
 from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
 
-_BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
+BELIEF = Belief((0.1, 0.1, 0.05), overall=1.5, between_kinds=0.7, between_groups=0.1)
 _STRAIGHT, _FARTHEST = 10.0, 3000.0
 _LEAST_SLOPE = 1e-3
 _POOLS = 2048  # shared among the folds
@@ -51,7 +53,7 @@ def fit_global_curves(
     if folds > 1:
         # Where one fold has every row, its own rows give it knots, and no evidence.
         pools = (1 - (1 - 1e-12) * torch.eye(folds, dtype=pools.dtype, device=HOST)) @ pools
-    return moved(rows.logits.device, *_fit_to_pools(pools))
+    return moved(rows.logits.device, *fit_to_pools(pools))
 
 
 def _pool_by_score(rows: LogitRows, fold: Tensor | None, folds: int) -> Tensor:
@@ -70,7 +72,16 @@ def _pool_by_score(rows: LogitRows, fold: Tensor | None, folds: int) -> Tensor:
     return sums.unflatten(1, (folds, cells))
 
 
-def _fit_to_pools(pools: Tensor) -> tuple[Tensor, Tensor]:
+def fit_to_pools(
+    pools: Tensor,
+    centre: Callable[[Tensor], Tensor] | None = None,
+    belief: Belief = BELIEF,
+    shrinkage: type[Shrinkage] = Shrinkage,
+) -> tuple[Tensor, Tensor]:
+    """``(B, K)`` knots and values for ``(3, B, cells)`` pools on the host.
+
+    The prior is centred on changing nothing, or on the curve ``centre``.
+    """
     weight, position, target = pools[..., pools[0].any(0)]
     position, target = position / weight, target / weight
 
@@ -79,22 +90,26 @@ def _fit_to_pools(pools: Tensor) -> tuple[Tensor, Tensor]:
     basis, scale = smooth_basis(mesh)
     interval, reach = locate(position, knots)
     cell = interval + (count - 1) * torch.arange(len(knots), device=HOST)[:, None]
-    placed = Placed(*(column.flatten() for column in (cell, reach, position, target, weight)))
+
+    def at_pools(values: Tensor) -> Tensor:
+        return values.gather(1, interval) + values.diff().gather(1, interval) * reach
+
+    usual = knots if centre is None else centre(knots)
+    offset = position if centre is None else at_pools(usual)
+    placed = Placed(*(column.flatten() for column in (cell, reach, offset, target, weight)))
     likelihood = Apart(placed, on_intervals(basis))
-    prior = Shrinkage(
-        on_a_grid(_BELIEF, scale), torch.ones_like(knots[:, :1]), ends_with_everyone=False
+    prior = shrinkage(
+        on_a_grid(belief, scale), torch.ones_like(knots[:, :1]), ends_with_everyone=False
     )
     base_rate = (((weight * target).sum(1) + 0.5) / (weight.sum(1) + 1)).logit()
-    flat = torch.linalg.solve(basis, (base_rate[:, None] - knots)[..., None])[..., 0]
+    flat = torch.linalg.solve(basis, (base_rate[:, None] - usual)[..., None])[..., 0]
     point = minimise(Posterior(likelihood, prior), flat)
 
-    free = knots + (basis @ point[..., None])[..., 0]
+    free = usual + (basis @ point[..., None])[..., 0]
     precision = likelihood(point)[2][:, 0] + prior.precision[:, 0].diag_embed()
     values = _made_rising(free, basis @ precision.inverse() @ basis.mT, _LEAST_SLOPE * knots.diff())
     # Flattening a dip must not move the mean probability.
-    before, after = (
-        v.gather(1, interval) + v.diff().gather(1, interval) * reach for v in (free, values)
-    )
+    before, after = at_pools(free), at_pools(values)
     values = values + fit_logistic(
         torch.ones_like(weight)[:, None], before.sigmoid(), weight, after
     )

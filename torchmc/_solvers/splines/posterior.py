@@ -1,5 +1,6 @@
 """Curves' coefficients under a prior that is estimated along with them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,12 +13,17 @@ _ROUNDING = 1e-6  # of a Hessian that was multiplied in float32, which must stay
 
 
 class Posterior(Problem):
-    """The log loss plus the prior's penalty. The prior is estimated anew at every step."""
+    """The log loss plus the prior's penalty. The prior is estimated anew at every step.
+
+    No move changes a coefficient by more than ``limit``.
+    """
 
     cheap_steps = False
 
-    def __init__(self, likelihood: Callable[[Tensor], Quadratic], prior: Shrinkage) -> None:
-        self.likelihood, self.prior = likelihood, prior
+    def __init__(
+        self, likelihood: Callable[[Tensor], Quadratic], prior: Shrinkage, limit: float = math.inf
+    ) -> None:
+        self.likelihood, self.prior, self.limit = likelihood, prior, limit
         self.last: Tensor | None = None
 
     def __call__(self, point: Tensor) -> Quadratic:
@@ -45,7 +51,7 @@ class Posterior(Problem):
         """
         size = move.abs().amax(2, keepdim=True)
         if self.last is None:
-            self.last, self.longest = torch.zeros_like(move), torch.full_like(size, torch.inf)
+            self.last, self.longest = torch.zeros_like(move), torch.full_like(size, self.limit)
         half, taken = self.last.abs().amax(2, keepdim=True) / 2, taken[:, None, None, None]
         swings = taken & ((move * self.last).sum(2, keepdim=True) < 0) & (size > half)
         torch.where(swings, half, self.longest, out=self.longest)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchmc._errors.noise.model import Traits, measured_noise
 from torchmc._errors.noise.weights import label_tilt
-from torchmc._inputs.rows import LogitRows
+from torchmc._inputs.rows import LogitRows, ProbRows
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
 
@@ -24,16 +24,27 @@ def reweighted(rows: LogitRows, traits: Traits) -> tuple[LogitRows, Tensor]:
     if not any(traits):
         ones = rows.target.new_ones(rows.groups.num_groups + 1)
         return replace(rows, weight=rows.count), ones
-    weight = _tamed(rows) if traits.weighted else rows.count_or_ones()
     # The noise depends on the probabilities, which a cautious first fit gives well enough.
-    squares = (weight.square() / rows.count_or_ones()).sum()
-    rows = replace(rows, weight=weight * (weight.sum() / squares))
+    rows = replace(rows, weight=cautious_weights(rows, traits))
     (knots,), (values,) = fit_global_curves(rows)
-    probs = global_logits(rows.logits, knots, values).sigmoid_().clamp_(1e-12, 1 - 1e-12)
-    first = rows.with_probs(probs).with_everyone()
-    curvature = first.groups.totals(first.weighted(probs * (1 - probs)).__getitem__)
-    noise = (measured_noise(first, traits).variance / curvature).nan_to_num(1).clamp(min=0.01)
+    noise = noise_ratios(
+        rows.with_probs(global_logits(rows.logits, knots, values).sigmoid_()), traits
+    )
     return replace(rows, weight=rows.weight_or_ones() / noise[-1]), noise / noise[-1]
+
+
+def cautious_weights(rows: LogitRows, traits: Traits) -> Tensor:
+    """``(N,)`` that sum to the effective number of independent observations."""
+    weight = _tamed(rows) if traits.weighted else rows.count_or_ones()
+    return weight * (weight.sum() / (weight.square() / rows.count_or_ones()).sum())
+
+
+def noise_ratios(rows: ProbRows, traits: Traits) -> Tensor:
+    """``(G + 1,)`` the variance of the loss's slope over its curvature, everyone last."""
+    probs = rows.probs.clamp(1e-12, 1 - 1e-12)
+    rows = rows.with_probs(probs).with_everyone()
+    curvature = rows.groups.totals(rows.weighted(probs * (1 - probs)).__getitem__)
+    return (measured_noise(rows, traits).variance / curvature).nan_to_num(1).clamp(min=0.01)
 
 
 def _tamed(rows: LogitRows) -> Tensor:

@@ -21,7 +21,6 @@ import torch
 from torch import Tensor
 
 KINDS = 3  # level, slope, bend
-_ROUNDS = 4  # of estimating the prior, for each Newton step
 _DAMPING = 0.7  # the share of each round's change, in logs, that is taken; groups overlap
 _SPREADS = 0.003, 20.0, 30  # the least, the greatest and how many, in logits
 _WIDE_HEIGHT, _WIDE_DEVIATION = 0.001, 3.0  # which let one group or kind stand far from the rest
@@ -82,9 +81,12 @@ class Shrinkage:
         ends_with_everyone: The last term's curve is fitted already, so it says nothing of groups.
     """
 
+    rounds = 4  # of estimating the prior, for each Newton step
+
     def __init__(self, tiers: Tiers, noise: Tensor, ends_with_everyone: bool) -> None:
         self.tiers, self.noise = tiers, noise[..., None]
-        self.precision = self.noise / tiers.typical
+        self.precision = (self.noise / tiers.typical).contiguous()
+        self._identity: Tensor | None = None
         self.half_by_kind = (tiers.of_kind / 2).repeat(noise.shape[1], 1, 1)
         if ends_with_everyone:
             self.half_by_kind[-1].zero_()
@@ -92,20 +94,30 @@ class Shrinkage:
     def penalty(self, point: Tensor) -> Tensor:
         return torch.linalg.vecdot(point.square(), self.precision.flatten(1)) / 2
 
-    def solve(self, hessian: Tensor, pull: Tensor, taken: Tensor) -> Tensor:
-        """The posterior means, after updating the priors of the problems that are ``taken``."""
-        identity = torch.eye(hessian.shape[-1], dtype=pull.dtype, device=pull.device)
+    def solve(
+        self, hessian: Tensor, pull: Tensor, taken: Tensor, root: Tensor | None = None
+    ) -> Tensor:
+        """The posterior means, after updating the priors of the problems that are ``taken``.
+
+        ``root`` is the :meth:`covariance_root` under the present priors, if that is known.
+        """
         precision = self.precision
-        for done in range(_ROUNDS + 1):
-            total = torch.addcmul(hessian, identity, precision.view_as(pull))
-            factor = torch.linalg.cholesky_ex(total).L
-            root = torch.linalg.solve_triangular(factor, identity, upper=False)  # of the covariance
+        root = self.covariance_root(hessian, precision) if root is None else root
+        for _ in range(self.rounds):
             mean = (root.mT @ (root @ pull)).view_as(precision)
-            if done < _ROUNDS:
-                variance = torch.linalg.vecdot(root, root, dim=-2).view_as(precision)
-                precision = self._reconsidered(precision, mean, variance)
+            variance = torch.linalg.vecdot(root, root, dim=-2).view_as(precision)
+            precision = self._reconsidered(precision, mean, variance)
+            root = self.covariance_root(hessian, precision)
         torch.where(taken[:, None, None], precision, self.precision, out=self.precision)
-        return mean.flatten(1)
+        return (root.mT @ (root @ pull)).flatten(1)
+
+    def covariance_root(self, hessian: Tensor, precision: Tensor) -> Tensor:
+        """R, for which the posterior covariance is ``R' R``."""
+        if self._identity is None:
+            self._identity = torch.ones_like(hessian[0, 0, 0]).diag()
+        total = torch.addcmul(hessian, self._identity, precision.view(*hessian.shape[:3], 1))
+        factor = torch.linalg.cholesky_ex(total).L
+        return torch.linalg.solve_triangular(factor, self._identity, upper=False)
 
     def _reconsidered(self, precision: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Prior precisions, from each coefficient's posterior mean and variance under the last.

@@ -1,0 +1,1 @@
+"""The mathematics of ``PerLabel(GroupSplines())``: all labels as one batch, under one prior."""
