@@ -149,3 +149,20 @@ def simulated_problem(
     rows = simulated(calibration + 2 * held_out, seed=seed, distortion=distortion)
     parts = np.split(np.arange(len(rows.truth)), [calibration, calibration + held_out])
     return Problem(*(rows.take(part) for part in parts))
+
+
+def simulated_outputs(
+    task: str, rows: int, outputs: int, groups: int = 20, sides: tuple[int, ...] = ()
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits of rare to common outputs, overconfident and off by group; labels; and groups."""
+    torch.manual_seed(0)
+    member = torch.rand(rows, groups) < torch.logspace(-2, -0.2, groups)
+    typical = torch.linspace(-6, 0, outputs) if outputs > 1 else torch.zeros(1)
+    logits = torch.randn(rows, outputs, *sides).mul_(1.5).add_(typical.view(-1, *[1] * len(sides)))
+    by_group = member.float() @ (0.3 * torch.randn(groups, outputs))
+    truth = logits + by_group.view(rows, outputs, *[1] * len(sides))
+    if task == "multiclass":  # the largest of logits plus Gumbel noise
+        target = truth.sub_(torch.empty_like(truth).exponential_().log_()).argmax(1)
+    else:
+        target = truth.sigmoid_().bernoulli_()
+    return logits.mul_(1.5), target, member

@@ -1,7 +1,7 @@
 """``torchmc-train``: fit a model, calibrate it, and audit it on test rows before and after."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
@@ -23,7 +23,7 @@ from lightning_modules.quiet import quiet_lightning
 from torchmc import CalibrationCallback, Head
 from torchmc.command import one_line_errors
 from torchmc.files import replacing
-from torchmc.plots import plot_before_after
+from torchmc.plots import plot_before_after, plot_error_map
 
 COMMAND = "torchmc-train"
 DESCRIPTION = (
@@ -65,21 +65,33 @@ class TrainCLI(LightningCLI):
         parser.add_argument(
             "--head",
             type=Head | list[Head] | None,
-            help="The head, or a list to choose from on validation rows. GroupSplines by default.",
+            help="The head, or a list to choose from on validation rows. The task has a default.",
+        )
+        parser.add_argument(
+            "--task",
+            type=Literal["binary", "top_label", "multiclass", "multilabel"] | None,
+            help="What is calibrated and audited. By default, the data and the head decide.",
         )
         parser.add_argument("--resume", type=str | None, help="A checkpoint to train on from.")
         for name in FROM_DATA:
             parser.link_arguments(f"data.{name}", f"model.{name}", apply_on="instantiate")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        names = self.datamodule.groups.names
-        self.calibration = CalibrationCallback(self.config_init["head"], group_names=names)
+        data, task = self.datamodule, self.config_init["task"]
+        if task is not None and data.multilabel != (task == "multilabel"):
+            raise ValueError("The task is multilabel if, and only if, the data's label is a list.")
+        self.calibration = CalibrationCallback(
+            self.config_init["head"],
+            group_names=data.groups.names,
+            task="multilabel" if data.multilabel else task,
+            output_names=data.output_names,
+        )
         settings = self.config_init["trainer"]
         given = settings["callbacks"] or []
         callbacks = [*(given if isinstance(given, list) else [given]), self.calibration]
         own_rule = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         if settings["enable_checkpointing"] is not False and not own_rule:
-            callbacks.append(keep_best_epoch())
+            callbacks.append(keep_best_epoch(by_loss=data.multilabel))
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
 
@@ -104,6 +116,9 @@ def train(cli: TrainCLI) -> None:
     after.to_html(folder / "after.html")
     with replacing(folder / "before_after.png") as draft:
         plot_before_after(before, after).savefig(draft, dpi=150)
+    if before.smece.ndim > 1:
+        with replacing(folder / "map.png") as draft:
+            plot_error_map(before).savefig(draft, dpi=150)
     print(f"\nThe head, the reports and the TensorBoard logs are in {folder}")
     print(f"\nTest rows, before and after {head!r}:\n")
     print(before.beside(after))

@@ -238,13 +238,19 @@ def test_the_page_and_the_figure_map_each_pair(named_audit, tmp_path):
     rows = page.select(".map tbody tr")
     assert [row.th.text for row in rows] == named_audit.output_names
     cell = rows[29].select("td")[2]
-    bias = (named_audit.mean_score - named_audit.observed_rate)[29, 1].item()
-    assert (cell["class"], float(cell.text)) == (["flagged"], round(100 * bias))
+    assert (cell["class"], float(cell.text)) == (
+        ["flagged"],
+        round(-100 * named_audit.error[29, 1].item(), 1),
+    )
     assert all(page.select_one(use["href"]) for use in page.select("use"))
 
     axes = plots.plot_error_map(named_audit, max_outputs=10).axes[0]
-    strength = axes.images[0].get_array()
-    assert (strength.shape, strength[-1, 2], strength.mask[:, 1].all()) == ((10, 5), -1, True)
+    colours = axes.images[0].get_array()
+    assert (colours.shape, colours[-1, 2].argmax(), (colours[:, 1] == 200).all()) == (
+        (10, 5, 3),
+        2,
+        True,
+    )
     assert (
         plots.plot_reliability(named_audit, "rural")
         .axes[0]

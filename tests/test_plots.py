@@ -122,3 +122,10 @@ assert dict(dict.items(matplotlib.rcParams)) == before
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_exact_zeros_of_a_rare_outcome_are_drawn_at_their_observed_rate():
+    probs = torch.cat([torch.zeros(20_000), torch.full((2000,), 0.1)])
+    target = torch.cat([torch.arange(20_000) % 200 == 0, torch.arange(2000) % 10 == 0])
+    curves = torchmc.functional.reliability(probs, target)
+    assert curves.rate[0, 0].item() == pytest.approx(0.005, rel=0.01)

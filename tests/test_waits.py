@@ -1,6 +1,7 @@
 """What each job costs an accelerator, counted on the stand-in: 100,000 rows and 20 groups."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -54,6 +55,36 @@ def test_a_job_stays_within_its_counts(job, operations, waits, splits):
     counted = cost(lambda: job(*splits))
     assert 0 < counted[0] <= operations
     assert 0 < counted[1] <= waits
+
+
+def many_labels(labels):
+    torch.manual_seed(0)
+    logits, groups = torch.randn(5000, labels), torch.rand(5000, 20) < 0.2
+    with torch.inference_mode(), StandIn():
+        return [x.to(REMOTE) for x in (logits, (logits / 2).sigmoid().bernoulli(), groups)]
+
+
+@pytest.mark.parametrize("head", [mc.GroupSplines(), mc.PlattScaling()], ids=repr)
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_counts_of_per_label_hardly_grow_with_the_labels(head, clustered):
+    cluster = torch.arange(5000) // 2 if clustered else None
+    few, many = (
+        cost(partial(mc.PerLabel(head).fit, *many_labels(labels), cluster=cluster))
+        for labels in (2, 100)
+    )
+    assert many[0] <= min(1.5 * few[0], 4000)
+    assert many[1] <= few[1] + 3
+
+
+@pytest.mark.parametrize("task", ["top_label", "multiclass", "multilabel"])
+def test_an_update_of_many_outputs_at_many_positions_never_waits(task):
+    with torch.inference_mode(), StandIn():
+        logits, target, groups = many_labels(100)
+        probs, target = logits.view(-1, 25, 4).softmax(1), target.view(-1, 25, 4)
+        target = target if task == "multilabel" else target.argmax(1)
+        metric = mc.GroupSmoothECE(20, task=task, ignore_index=255).to(REMOTE)
+    operations, waits = cost(lambda: metric.update(probs, target, groups))
+    assert (operations < 150, waits) == (True, 0)
 
 
 def test_hkrr_waits_once_a_sweep(splits):

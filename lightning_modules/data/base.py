@@ -42,7 +42,7 @@ class GroupedDataModule(LightningDataModule, ABC):
     """
 
     name: str  # the dataset's folder, and its entry in groups.yaml
-    label = "label"
+    label: str | list[str] = "label"  # a list makes it multilabel
     is_table = False
     num_features: int | None = None
     vocabulary: list[str] | None = None
@@ -65,7 +65,7 @@ class GroupedDataModule(LightningDataModule, ABC):
 
     @abstractmethod
     def read(self) -> pd.DataFrame:
-        """All rows, with class numbers in the column ``self.label``."""
+        """All rows, with class numbers in the column ``self.label``, or 0/1 in each of several."""
 
     @property
     @abstractmethod
@@ -105,8 +105,21 @@ class GroupedDataModule(LightningDataModule, ABC):
         return self.groups(self.frame)
 
     @property
+    def multilabel(self) -> bool:
+        return not isinstance(self.label, str)
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """Of the labels or classes, if they have any but their numbers."""
+        return self.label_columns if self.multilabel else None
+
+    @property
     def num_classes(self) -> int:
-        return max(int(self.target.max()) + 1, 2)
+        return len(self.label) if self.multilabel else max(int(self.target.max()) + 1, 2)
 
     @cached_property
     def splits(self) -> Splits:

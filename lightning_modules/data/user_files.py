@@ -24,7 +24,7 @@ class FileDataModule(GroupedDataModule):
 
     Args:
         path: The file.
-        label: The column to predict.
+        label: The column to predict or, for a multilabel model, a list of 0/1 columns.
         groups: Columns to form groups from, or the arguments of ``torchmc.Groups`` as a mapping.
             ``min_size`` is 0.5% of the rows unless given.
         classes: The label's values, in the order of their class numbers. Sorted by default, which
@@ -34,7 +34,7 @@ class FileDataModule(GroupedDataModule):
     def __init__(
         self,
         path: str,
-        label: str,
+        label: str | list[str],
         groups: list[str] | dict[str, Any],
         classes: list[Any] | None = None,
         **kwargs: Any,
@@ -47,13 +47,17 @@ class FileDataModule(GroupedDataModule):
         """``read_labelled`` for the group columns, ``names`` and perhaps all others."""
         named = [*Groups(**self.grouping).columns, *names]
         rows = read_labelled(self.path, self.label, named, others=others, classes=self.classes)
-        self.classes = rows.classes
+        self.classes = None if self.multilabel else rows.classes
         return rows
 
     @property
     def num_classes(self) -> int:
+        return len(self.output_names)
+
+    @property
+    def output_names(self) -> list[str]:
         _ = self.frame  # reading the file settles the classes
-        return len(self.classes or ())
+        return [str(name) for name in self.classes or self.label_columns]
 
     @cached_property
     def groups(self) -> Groups:
@@ -80,7 +84,9 @@ class Table(FileDataModule, TabularDataModule):
 
     @property
     def feature_columns(self) -> list[str]:
-        return self.named_features or [name for name in self.frame if name != self.label]
+        return self.named_features or [
+            name for name in self.frame if name not in self.label_columns
+        ]
 
     @cached_property
     def _encoders(self) -> list[Encoder]:

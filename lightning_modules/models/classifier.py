@@ -16,7 +16,8 @@ from lightning_modules.models.pretrained import ImageTransformer, TextTransforme
 from lightning_modules.models.text_resnet import TextResNet
 
 # What a Classifier takes from its data module.
-FROM_DATA = ("num_classes", "num_features", "vocabulary")
+FROM_DATA = ("num_classes", "multilabel", "num_features", "vocabulary")
+_UNKNOWN = -100  # a label
 
 
 class Classifier(LightningModule):
@@ -37,6 +38,7 @@ class Classifier(LightningModule):
         num_classes: The number of logits.
         num_features: The MLP's input width.
         vocabulary: The words that ``text_resnet`` knows.
+        multilabel: Each logit is that of a label of its own, 0 or 1, or -100 if not known.
         preprocessing: For images. ``own`` is the mean, deviation and size in the backbone's config.
             ``imagenet`` is the paper's: ImageNet's mean and deviation, at the data's size where
             the network takes it.
@@ -59,6 +61,7 @@ class Classifier(LightningModule):
         num_features: int | None = None,
         vocabulary: list[str] | None = None,
         preprocessing: Literal["own", "imagenet"] = "own",
+        multilabel: bool = False,
     ) -> None:
         super().__init__()
         if preprocessing not in ("own", "imagenet"):
@@ -113,7 +116,7 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: GroupedBatch, batch_idx: int) -> Tensor:
         inputs, target, _ = batch
-        loss = nn.functional.cross_entropy(self(inputs), target)
+        loss = self._loss(self(inputs), target)
         # Logging costs a third of an MLP's step, so do it only when a logger will write it.
         if self.logger and (self.global_step + 1) % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self.log("train/loss", loss, batch_size=len(target))
@@ -131,12 +134,22 @@ class Classifier(LightningModule):
     def _evaluate(self, batch: GroupedBatch, stage: str) -> dict[str, Tensor]:
         inputs, target, groups = batch
         logits = self(inputs)
+        is_right = (logits > 0 if self.hparams["multilabel"] else logits.argmax(1)) == target
         scores = {
-            f"{stage}/loss": nn.functional.cross_entropy(logits, target),
-            f"{stage}/accuracy": (logits.argmax(1) == target).float().mean(),
+            f"{stage}/loss": self._loss(logits, target),
+            f"{stage}/accuracy": is_right.sum() / (target != _UNKNOWN).sum().clamp(min=1),
         }
         self.log_dict(scores, batch_size=len(target), sync_dist=True)
         return {"logits": logits, "target": target, "groups": groups}
+
+    def _loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        if not self.hparams["multilabel"]:
+            return nn.functional.cross_entropy(logits, target)
+        known = target != _UNKNOWN
+        losses = nn.functional.binary_cross_entropy_with_logits(
+            logits, (target * known).to(logits.dtype), reduction="none"
+        )
+        return (losses * known).sum() / known.sum().clamp(min=1)
 
     def on_train_epoch_start(self) -> None:
         for group in self.trainer.optimizers[0].param_groups:
@@ -160,6 +173,11 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def keep_best_epoch(folder: str | None = None) -> ModelCheckpoint:
-    """The paper's rule: keep the epoch with the best validation accuracy."""
+def keep_best_epoch(folder: str | None = None, *, by_loss: bool = False) -> ModelCheckpoint:
+    """The paper's rule: keep the epoch with the best validation accuracy.
+
+    That says little of rare labels, which are better judged ``by_loss``.
+    """
+    if by_loss:
+        return ModelCheckpoint(folder, monitor="val/loss")
     return ModelCheckpoint(folder, monitor="val/accuracy", mode="max")

@@ -111,6 +111,8 @@ class Study:
         if (manifest := self.out / "study.json").exists():
             found = json.loads(manifest.read_bytes())["format_version"]
             check_version(str(manifest), found, FORMAT_VERSION)
+        if self.data.multilabel:
+            raise ValueError("The study is of one binary label; this data has a list of them.")
         if self.data.num_classes != 2:
             raise ValueError(f"The study is of binary labels; these have {self.data.num_classes}.")
         for fraction in self.fractions:

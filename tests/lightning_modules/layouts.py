@@ -187,6 +187,12 @@ def own_files(folder):
         random.logistic(size=600) < table["income"] / 5000 - 10, "yes", "no"
     )
     table.to_csv(folder / "table.csv", index=False)
+    ill = random.logistic(size=(600, 3)) < table[["income"]].to_numpy() / 5000 - 11
+    table[["asthma", "diabetes", "stroke"]] = np.where(
+        ill, ["yes", "1", "TRUE"], ["no", "0", "-100"]
+    )
+    table.loc[::2, "stroke"] = np.where(ill[::2, 2], "TRUE", "FALSE")
+    table.drop(columns="outcome").to_csv(folder / "labels.csv", index=False)
     reviews = columns(reviewText=["love this free game", "does not work"], Positive=[1, 0])
     reviews.to_csv(folder / "amazon.csv", index=False)
     (folder / "images").mkdir()

@@ -130,6 +130,27 @@ def test_every_config_builds_and_each_architecture_trains(config, small_data, ti
         assert logits.shape == (1, cli.datamodule.num_classes)
 
 
+def test_a_multilabel_model_is_trained_calibrated_and_mapped(small_data, capsys):
+    args = [f"--config={ROOT}/configs/own/labels.yaml", "--model.learning_rate=0.01", QUIET]
+    data = TrainCLI(args).datamodule
+    assert data.feature_columns == ["income", "sex", "region"]
+    assert (data.target == -100).any(0).tolist() == [False, False, True]
+    main(args)
+    assert "stroke: Everyone" in capsys.readouterr().out
+    assert (RUN / "map.png").exists()
+    model = Classifier.load_from_checkpoint(next(RUN.glob("checkpoints/*")), map_location="cpu")
+    inputs, target, groups = next(iter(data.test_dataloader()))
+    probs = torchmc.Calibrated(model, torchmc.load(RUN / "head.safetensors"))(inputs, groups=groups)
+    assert probs[target == 1].mean() > probs[target == 0].mean() + 0.2
+
+
+def test_a_blank_among_many_labels_could_mean_no_or_not_known(small_data, capsys):
+    Path("labels.csv").write_text(Path("labels.csv").read_text().replace("-100", ""))
+    with pytest.raises(SystemExit):
+        main([f"--config={ROOT}/configs/own/labels.yaml"])
+    assert "-100 for a label that is not known" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("argument", "fraction"),
     [

@@ -7,36 +7,49 @@ import torch
 
 from torchmc._audit.results import EVERYONE, JudgedByOutput
 
-SATURATION = 2.0  # detectable errors, at which a cell has its full colour
+# By the sign of the error, which is 0 where it changes with the score.
+KINDS = {1: "Too high", -1: "Too low", 0: "Too high at some scores, too low at others"}
+COLOURS = {1: (209, 64, 31), -1: (31, 111, 178), 0: (140, 90, 190)}
+_SATURATION = 1.5  # detectable errors
+_DARKEST = 0.7
 
 
 class ErrorMap(NamedTuple):
-    """``(outputs, groups)`` grids, NaN where there are no rows. Everyone is the first group.
+    """``(outputs, groups)`` grids. Everyone is the first group.
 
-    ``strength`` is the bias over the error that could have gone unseen there, from -1 to 1. So
-    noise stays pale in a small group, and a rare output is shown on its own scale.
+    Attributes:
+        error: NaN where there are no rows.
+        colour: With a last axis of red, green and blue. Its depth is the error over the one that
+            could have gone unseen there. So noise stays pale in a small group, and a rare output
+            is shown on its own scale.
+        scope: What is left out, if anything is.
     """
 
     outputs: list[str]
     groups: list[str]
-    bias: np.ndarray
-    strength: np.ndarray
+    error: np.ndarray
+    sign: np.ndarray
+    colour: np.ndarray
     flagged: np.ndarray
-    scope: str  # what is left out, if anything is
+    scope: str
 
 
 def error_map(audit: JudgedByOutput, max_outputs: int, max_groups: int) -> ErrorMap:
     """Of the worst outputs and groups, in their own order."""
+    worst = set(audit.worst[:max_outputs])
+    outputs = [index for index, name in enumerate(audit.output_names) if name in worst]
 
     def grid(field: str) -> np.ndarray:
         both = getattr(audit.overall, field)[:, None], getattr(audit, field)
-        return torch.cat(both, 1).cpu().numpy()
+        return torch.cat(both, 1).cpu().numpy()[outputs]
 
-    worst = set(audit.worst[:max_outputs])
-    outputs = [index for index, name in enumerate(audit.output_names) if name in worst]
-    bias, flagged = (grid("mean_score") - grid("observed_rate"))[outputs], grid("flagged")[outputs]
-    strength = (bias / grid("detectable")[outputs] / SATURATION).clip(-1, 1)
-    concern = (np.nan_to_num(np.abs(strength)) + flagged).max(0)[1:]
+    error, flagged = grid("error"), grid("flagged")
+    bias = grid("mean_score") - grid("observed_rate")
+    sign = np.where(np.abs(bias) >= error / 2, np.sign(bias), 0).astype(int)
+    depth = np.nan_to_num(error / grid("detectable") / _SATURATION).clip(max=1) ** 2
+    full = np.array([COLOURS[0], COLOURS[1], COLOURS[-1]])[sign]
+    colour = np.rint(255 + (full - 255) * _DARKEST * depth[..., None]).astype(np.uint8)
+    concern = (depth + flagged).max(0)[1:]
     groups = [0, *sorted(1 + np.argsort(-concern, kind="stable")[:max_groups])]
     cuts = [
         f"{shown:,} worst of {total:,} {noun}"
@@ -47,10 +60,11 @@ def error_map(audit: JudgedByOutput, max_outputs: int, max_groups: int) -> Error
         if shown < total
     ]
     return ErrorMap(
-        [audit.output_names[index] for index in outputs],
-        [[EVERYONE, *audit.names][index] for index in groups],
-        bias[:, groups],
-        strength[:, groups],
-        flagged[:, groups],
-        f"The {', and the '.join(cuts)}." if cuts else "",
+        outputs=[audit.output_names[index] for index in outputs],
+        groups=[[EVERYONE, *audit.names][index] for index in groups],
+        error=error[:, groups],
+        sign=sign[:, groups],
+        colour=colour[:, groups],
+        flagged=flagged[:, groups],
+        scope=f"The {', and the '.join(cuts)}." if cuts else "",
     )

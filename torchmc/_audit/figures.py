@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from torchmc._audit.error_map import SATURATION, error_map
+from torchmc._audit.error_map import COLOURS, KINDS, error_map
 from torchmc._audit.lines import (
     Line,
     decimals_of,
@@ -153,25 +152,23 @@ def plot_before_after(before: Judged, after: Judged, *, max_groups: int = 30) ->
 def plot_error_map(audit: Judged, *, max_outputs: int = 40, max_groups: int = 30) -> Figure:
     """Where each class or label is too high or too low, by group. Past the limits, the worst.
 
-    A colour is pale where noise could explain the error, and a flagged pair has a dot.
+    A colour is pale where noise could explain the error, and grey where there are no rows.
 
     >>> import torch, torchmc
     >>> probs = torch.linspace(0, 1, 1000).view(500, 2)
     >>> audit = torchmc.audit(probs, probs.round(), probs[:, :1] > 0.3, task="multilabel")
     >>> plot_error_map(audit).axes[0].images[0].get_array().shape
-    (2, 2)
+    (2, 2, 3)
     """
     if not isinstance(audit, JudgedByOutput):
         raise ValueError('A map needs an audit whose task is "multiclass" or "multilabel".')
     grid = error_map(audit, max_outputs, max_groups)
     outputs, groups = ([shortened(name, 28) for name in names] for names in grid[:2])
-    width = max(3.2 + 0.08 * max(map(len, outputs)) + 0.36 * len(groups), 6)
-    height = max(1.4 + 0.06 * max(map(len, groups)) + 0.28 * len(outputs), 4)
+    width = max(1.5 + 0.08 * max(map(len, outputs)) + 0.36 * len(groups), 7.5)
+    height = max(1.8 + 0.06 * max(map(len, groups)) + 0.28 * len(outputs), 3)
     figure = Figure(figsize=(width, height))
     axes = figure.add_subplot()
-    stops = [(0, FINE), (0.3, "#dbe8f3"), (0.5, "white"), (0.7, "#f8e0da"), (1, OFF)]
-    colours = LinearSegmentedColormap.from_list("bias", stops).with_extremes(bad=BAND)
-    image = axes.imshow(grid.strength, colours, vmin=-1, vmax=1, aspect="auto")
+    axes.imshow(np.where(np.isnan(grid.error)[..., None], 200, grid.colour), aspect="auto")
     down, across = np.nonzero(grid.flagged)
     axes.scatter(across, down, s=16, color=INK)
     axes.axvline(0.5, color=MUTED, linewidth=1)
@@ -179,10 +176,10 @@ def plot_error_map(audit: Judged, *, max_outputs: int = 40, max_groups: int = 30
     axes.set_yticks(range(len(outputs)), outputs)
     axes.tick_params(length=0, labelcolor=INK)
     axes.set_title(f"Verdict: {audit.verdict}", fontsize=13, fontweight="bold", pad=24)
-    caption(axes, f"A dot marks a flagged pair. {grid.scope}", MUTED)
-    marks = {-1: "Too low", -1 / SATURATION: "Detectably", 0: "Right"}
-    marks |= {1 / SATURATION: "Detectably", 1: "Too high"}
-    figure.colorbar(image, aspect=30).set_ticks(list(marks), labels=list(marks.values()))
+    caption(axes, f"The paler, the more it could be noise. {grid.scope}", MUTED)
+    legend = [Patch(color="#" + bytes(COLOURS[sign]).hex(), label=KINDS[sign]) for sign in KINDS]
+    dot = Line2D([], [], color=INK, marker="o", markersize=4, linestyle="", label="Flagged")
+    figure.legend(handles=[*legend, dot], loc="outside lower center", ncols=4, handletextpad=0.4)
     return figure
 
 

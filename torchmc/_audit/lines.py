@@ -1,8 +1,10 @@
 """An audit as plain rows, which the plots, the page and the TensorBoard table all show."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -140,7 +142,8 @@ def worst_groups(audits: Sequence[Judged], limit: int | None = None) -> list[int
     """Indices of the groups that have rows, worst first in any of the audits.
 
     Those that a verdict names lead, then the flagged ones, each by their error beyond noise.
-    That is counted in tolerances, which puts each of many outputs on its own scale.
+    That is counted in tolerances, which puts each of many outputs on its own scale; and an
+    output's two worst pairs come before any output's others, which mostly repeat them.
     """
     concerns: dict[int, list[tuple[int, bool, float]]] = {}
     for audit in audits:
@@ -149,7 +152,12 @@ def worst_groups(audits: Sequence[Judged], limit: int | None = None) -> list[int
                 unit = line.tolerance if audit.task.output and line.flagged else 0
                 excess = (line.smece - line.noise_ceiling) / (unit or 1)
                 concerns.setdefault(index, []).append((line.concern, line.flagged, excess))
-    return sorted(concerns, key=lambda index: max(concerns[index]), reverse=True)[:limit]
+    worst = sorted(concerns, key=lambda index: max(concerns[index]), reverse=True)
+    if audits[0].task.output:
+        counts = defaultdict[int, Iterator[int]](itertools.count)
+        repeats = {i: next(counts[i // (len(audits[0].names) + 1)]) >= 2 for i in worst}
+        worst.sort(key=lambda index: (not any(max(concerns[index])[:2]), repeats[index]))
+    return worst[:limit]
 
 
 def sparse_density(audit: Judged) -> float:

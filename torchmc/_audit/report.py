@@ -79,7 +79,7 @@ def write_html(audit: Judged, path: str | os.PathLike[str]) -> None:
         if isinstance(audit, JudgedByOutput)
         else None,
         hidden=hidden(audit, len(order) - 1),
-        points=lambda bias: "+" * (bias > 0) + rounded(100 * bias, 0, digits=1),
+        points=lambda error, sign: "±+-"[sign] + rounded(100 * error, 1, digits=1),
         undrawn=max(0, len(drawn) - MAX_DIAGRAMS - 1),
         axes=audit.task.axes,
         isnan=math.isnan,

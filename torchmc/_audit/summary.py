@@ -50,6 +50,8 @@ def _of_many(audit: JudgedByOutput) -> list[str]:
         ]
     else:
         how = "in some group" if one.culprits else "in ways that a correction for everyone mends"
+        milder = sum(each.verdict == "recalibrate" for each in outputs.values())
+        how += f", and {milder:,} more for everyone" * bool(one.culprits and milder)
         sentences = [
             f"{audit.verdict.capitalize()}: {share} {'are' if alike[1:] else 'is'} off {how}.",
             f'The worst is "{alike[0]}": {_what_is_off(one, found)}',

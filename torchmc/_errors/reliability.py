@@ -81,7 +81,8 @@ def reliability_curves(
     margin = 1.96 * (squared * overlap / (2 * math.sqrt(math.pi) * width[:, None])).sqrt() / support
     curves = torch.stack([rate, expected - margin, expected + margin]).clamp_(0, 1)
     if scale.is_rare:  # smoothing pulls toward the crowd, which this axis would show as an error
-        curves = (curves.logit() + mesh.logit() - expected.logit()).sigmoid()
+        pull = expected.clamp(mesh[0], mesh[-1]).logit() - mesh.logit()  # none from off the axis
+        curves = (curves.logit() - pull).sigmoid()
     return Reliability(mesh, curves[0], density, curves[1], curves[2], smece)
 
 

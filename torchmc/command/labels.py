@@ -11,14 +11,9 @@ from torch import Tensor
 from torchmc._inputs.batch import IGNORED
 from torchmc.groups.columns import NO_NUMBER, Level
 from torchmc.tables import FileColumns, TableError
-from torchmc.tables.classes import class_name, class_numbers, distinct_labels
+from torchmc.tables.classes import class_name, class_numbers, distinct_labels, numbers_or_words
 from torchmc.tables.header import loose
 from torchmc.tables.numbers import numbers
-
-_WORDS = {
-    **dict.fromkeys(("true", "t", "yes", "y"), 1.0),
-    **dict.fromkeys(("false", "f", "no", "n"), 0.0),
-}
 
 
 def read_target(table: FileColumns, options: Namespace) -> tuple[Tensor, list[str] | None]:
@@ -50,11 +45,7 @@ def binary_labels(table: FileColumns, name: str, options: Namespace) -> Tensor:
         raise ValueError("--classes goes with several score columns; with one, use --positive")
     if options.positive is not None:
         return torch.from_numpy(_is_positive(table, name, options.positive))
-    target = numbers(table, name)
-    if np.isnan(target).any():
-        levels, codes = _levels(table, name)
-        words = np.array([_WORDS.get(str(level).lower(), np.nan) for level in levels])
-        target = np.where(np.isnan(target), words[codes], target)
+    target = numbers_or_words(table, name)
     expected = "0/1, TRUE/FALSE, yes/no or a share; name any other positive label with --positive"
     table.require(name, (target >= 0) & (target <= 1), expected)
     return torch.from_numpy(target)

@@ -9,10 +9,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from torchmc._inputs.batch import IGNORED
 from torchmc.groups.columns import Level, as_level
-from torchmc.tables.file_columns import TableError
+from torchmc.tables.file_columns import FileColumns, TableError
 from torchmc.tables.formats import open_table, read_table
 from torchmc.tables.header import column_positions, loose
+from torchmc.tables.numbers import numbers
+
+_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "y"), 1.0),
+    **dict.fromkeys(("false", "f", "no", "n"), 0.0),
+}
 
 
 def class_name(label: object) -> Level:
@@ -33,6 +40,16 @@ def distinct_labels(
         raise TableError(path, "a label is a single value, not a list", column=column)
     codes, values = cells.to_pandas(strings_to_categorical=True).factorize(use_na_sentinel=False)
     return [as_level(value) for value in values], codes
+
+
+def numbers_or_words(table: FileColumns, name: str) -> np.ndarray:
+    """A column's numbers, with 1 and 0 for words such as yes and no, and NaN for the rest."""
+    found = numbers(table, name)
+    if not np.isnan(found).any():
+        return found
+    levels, codes = distinct_labels(table.path, name, table.cells[name])
+    words = np.array([_WORDS.get(str(level).lower(), np.nan) for level in levels])
+    return np.where(np.isnan(found), words[codes], found)
 
 
 def class_numbers(labels: Sequence[Level], classes: Sequence[Any]) -> np.ndarray:
@@ -56,7 +73,7 @@ class LabelledRows(NamedTuple):
 
 def read_labelled(
     path: str | os.PathLike[str],
-    label: str,
+    label: str | Sequence[str],
     columns: Sequence[str] = (),
     *,
     others: bool = False,
@@ -66,21 +83,30 @@ def read_labelled(
 
     Args:
         path: The file.
-        label: A column of whole numbers or words, in which case does not matter.
+        label: A column of whole numbers or words, in which case does not matter. Or a list of
+            columns of 0/1 or yes/no, which become 0, 1 and, where they hold -100, not known.
         columns: The features and group columns to read.
         others: Also read every other column that has a name, and keep the file's order.
         classes: The label's values, in the order of their numbers. Sorted by default.
     """
     path = Path(path)
-    if loose(label) in map(loose, columns):
-        raise ValueError(
-            f"The label {label!r} cannot be one of the features, and cannot define a group: "
-            "the model or a head would see it."
-        )
-    names = [*columns, label]
+    targets = [label] if isinstance(label, str) else list(label)
+    for name in targets:
+        if loose(name) in map(loose, columns):
+            raise ValueError(
+                f"The label {name!r} cannot be one of the features, and cannot define a group: "
+                "the model or a head would see it."
+            )
+    if not targets or len(set(map(loose, targets))) < len(targets):
+        raise ValueError(f"label must name one column, or several different ones, not {label!r}.")
+    names = [*columns, *targets]
     if others:
-        names = _header_spelled_as(path, label, names) + names
+        names = _header_spelled_as(path, targets[0], names) + names
     frame = read_table(path, list(dict.fromkeys(names)))
+    if not isinstance(label, str):
+        if classes is not None:
+            raise ValueError("classes goes with one label column; each of several is 0 or 1.")
+        return LabelledRows(path, frame.assign(**_yes_or_no(path, targets)), targets)
     labels, codes = distinct_labels(path, label, pa.array(frame[label]))
     found = {name for name in map(class_name, labels) if isinstance(name, int | str)}
     classes = list(classes or sorted(found, key=lambda name: (isinstance(name, str), name)))
@@ -92,6 +118,15 @@ def read_labelled(
         problem = f"a label cannot have {len(found):,} classes in {len(frame):,} rows"
         raise TableError(path, problem, column=label)
     return rows
+
+
+def _yes_or_no(path: Path, names: list[str]) -> dict[str, np.ndarray]:
+    table = open_table(path, names)
+    found = {name: numbers_or_words(table, name) for name in names}
+    expected = f"0/1, TRUE/FALSE, yes/no, or {IGNORED} for a label that is not known"
+    for name, values in found.items():
+        table.require(name, np.isin(values, (0, 1, IGNORED)), expected)
+    return {name: values.astype(np.int64) for name, values in found.items()}
 
 
 def _header_spelled_as(path: Path, label: str, names: list[str]) -> list[str]:
