@@ -13,14 +13,26 @@ def as_frame(groups: Tensor) -> pd.DataFrame:
 
 
 def fit_mcgrad(
-    probs: Tensor, target: Tensor, features: pd.DataFrame, categorical: bool = True
+    probs: Tensor, target: Tensor, features: pd.DataFrame, categorical: bool | None = True
 ) -> Callable[[Tensor, pd.DataFrame], np.ndarray]:
-    """MCGrad with its defaults; returns the function that applies it."""
+    """MCGrad with its defaults; returns the function that applies it.
+
+    With ``categorical=None``, each column's dtype says whether it is.
+    """
     from mcgrad.methods import MCGrad
 
     logging.getLogger("mcgrad").setLevel(logging.ERROR)
-    kind = "categorical" if categorical else "numerical"
-    columns = {f"{kind}_feature_column_names": list(features)}
+    named = (
+        features.select_dtypes("category")
+        if categorical is None
+        else features
+        if categorical
+        else []
+    )
+    columns = {
+        "categorical_feature_column_names": list(named),
+        "numerical_feature_column_names": [name for name in features if name not in named],
+    }
     frame = features.assign(score=probs.double().numpy(), label=target.numpy().astype(int))
     model = MCGrad().fit(frame, "score", "label", **columns)
     return lambda probs, features: model.predict(
