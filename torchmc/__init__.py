@@ -9,6 +9,7 @@ from torchmc._version import __version__ as __version__
 if TYPE_CHECKING:
     from torchmc import functional as functional
     from torchmc._audit.auditing import Audit as Audit, audit as audit
+    from torchmc._audit.discovering import Discovery as Discovery, discover as discover
     from torchmc._integrations.lightning import CalibrationCallback as CalibrationCallback
     from torchmc._workflow.sweeping import Sweep as Sweep, paper_grid as paper_grid, sweep as sweep
     from torchmc.groups import Groups as Groups
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Any other is looked for among the heads.
 _HOMES = {
     **dict.fromkeys(("Audit", "audit"), "_audit.auditing"),
+    **dict.fromkeys(("Discovery", "discover"), "_audit.discovering"),
     **dict.fromkeys(("GroupECE", "GroupSmoothECE"), "metrics"),
     **dict.fromkeys(("Sweep", "paper_grid", "sweep"), "_workflow.sweeping"),
     "CalibrationCallback": "_integrations.lightning",

@@ -17,6 +17,8 @@ from torchmc._inputs.positions import is_dense
 from torchmc._version import __version__
 from torchmc.extras import require
 from torchmc.files import replacing
+from torchmc.groups.encoding import Encoded
+from torchmc.groups.onnx_columns import take_columns
 from torchmc.heads import Calibrated, Head
 
 FORMAT_VERSION = 1
@@ -39,7 +41,10 @@ def to_onnx(
     """Write ``module`` as one ONNX file, atomically. Needs the ``onnx`` extra.
 
     The file takes ``logits``, or the model's inputs, and then boolean ``groups (N, G)`` if the
-    head reads groups. It gives ``probs``. Its metadata holds the head's ``Groups``, as JSON under
+    head reads groups. A head that reads features takes float32 ``features (N, D)`` last or, for a
+    table, ``features.<column> (N,)`` for each column.
+
+    It gives ``probs``. Its metadata holds the head's ``Groups``, as JSON under
     ``torchmc.groups`` and ``torchmc.group_names``.
 
     Args:
@@ -74,7 +79,17 @@ def to_onnx(
     if head.num_groups:
         inputs["groups"] = torch.zeros(_ROWS, head.num_groups, dtype=torch.bool)
         keywords.append("groups")
-    served = _Positional(copy.deepcopy(module).cpu(), keywords).eval()
+    encoding = None if getattr(module, "tapped", None) else head.encoding
+    if encoding is not None:
+        dtype = torch.float32 if encoding.width else head.columns.dtype
+        width = encoding.width or len(encoding.features)
+        if not encoding.width and "features" in inputs:
+            raise ValueError("leave features out of the example; the file takes each column")
+        if "features" not in inputs:
+            inputs["features"] = torch.zeros(_ROWS, width, dtype=dtype)
+            keywords.append("features")
+    of_table = encoding is not None and not encoding.width
+    served = _Positional(copy.deepcopy(module).cpu(), keywords, of_table).eval()
     shapes: _Shapes = {name: {0: "N"} for name in inputs}
     program = None
     first = next(iter(inputs))
@@ -90,7 +105,10 @@ def to_onnx(
     graph: Any = program.model.graph
     for node in graph:  # these hold stack traces, with the exporting machine's paths
         node.metadata_props.clear()
-    content = program.model_proto.SerializeToString()
+    model = program.model_proto
+    if encoding is not None and of_table:
+        take_columns(model, encoding)
+    content = model.SerializeToString()
     try:
         onnx.checker.check_model(content)
     except onnx.checker.ValidationError as error:
@@ -98,21 +116,30 @@ def to_onnx(
     with replacing(path) as draft:
         draft.write_bytes(content)
     return " -> ".join(
-        ", ".join(f"{v.name} {v.dtype.numpy()} ({', '.join(map(str, v.shape))})" for v in values)
-        for values in (graph.inputs, graph.outputs)
+        ", ".join(map(_spelled, ends)) for ends in (model.graph.input, model.graph.output)
     )
+
+
+def _spelled(value: Any) -> str:
+    kind = value.type.tensor_type
+    dtype = require("onnx", "onnx").helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+    sizes = ", ".join(size.dim_param or str(size.dim_value) for size in kind.shape.dim)
+    return f"{value.name} {'string' if dtype == 'object' else dtype} ({sizes})"
 
 
 class _Positional(nn.Module):
     """ONNX inputs are a flat list, so pass the last of them on as keywords."""
 
-    def __init__(self, module: nn.Module, keywords: list[str]) -> None:
+    def __init__(self, module: nn.Module, keywords: list[str], of_table: bool) -> None:
         super().__init__()
-        self.module, self.keywords = module, keywords
+        self.module, self.keywords, self.of_table = module, keywords, of_table
 
     def forward(self, *inputs: Tensor) -> Tensor:
         split = len(inputs) - len(self.keywords)
-        return self.module(*inputs[:split], **dict(zip(self.keywords, inputs[split:], strict=True)))
+        named: dict[str, Any] = dict(zip(self.keywords, inputs[split:], strict=True))
+        if self.of_table:
+            named["features"] = Encoded(named["features"])
+        return self.module(*inputs[:split], **named)
 
 
 def _export(served: nn.Module, inputs: dict[str, Tensor], shapes: _Shapes) -> Any:
@@ -226,6 +253,8 @@ def _metadata(head: Head) -> dict[str, str]:
     if head.groups and head.num_groups:
         notes["groups"] = json.dumps(head.groups.to_dict())
         notes["group_names"] = json.dumps(head.groups.names)
+    if head.encoding:
+        notes["encoding"] = head.encoding.to_json()
     return {f"torchmc.{key}": value for key, value in notes.items()}
 
 

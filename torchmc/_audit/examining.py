@@ -137,6 +137,7 @@ class Examination:
             rows_needed=rows_needed,
             gain=None,
             sampled=1.0,
+            searched=0,
         )
 
 

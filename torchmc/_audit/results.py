@@ -1,7 +1,7 @@
 """What an audit finds, as data. All that shows it rests on this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -85,6 +85,7 @@ class Judged(Findings):
         rows_needed: For ``"undecided"``, about how many rows like these would decide.
         gain: What a head did, where these are known to be its probabilities.
         sampled: About what share of the positions of dense outputs the figures rest on.
+        searched: How many other rows the groups were discovered on, if they were.
     """
 
     names: list[str]
@@ -104,16 +105,17 @@ class Judged(Findings):
     rows_needed: int | None
     gain: Gain | None
     sampled: float
+    searched: int = field(default=0, kw_only=True)
 
     def records(self) -> list[dict[str, Any]]:
         """The findings as plain values: for each group, each predicted class, and last everyone."""
         columns = {
-            field.name: [
-                *getattr(self, field.name).tolist(),
-                *getattr(self.classes, field.name).tolist(),
-                getattr(self.overall, field.name).item(),
+            each.name: [
+                *getattr(self, each.name).tolist(),
+                *getattr(self.classes, each.name).tolist(),
+                getattr(self.overall, each.name).item(),
             ]
-            for field in fields(Findings)
+            for each in fields(Findings)
         }
         return [
             {"group": name, **{key: values[index] for key, values in columns.items()}}

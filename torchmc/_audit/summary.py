@@ -25,6 +25,11 @@ def summary(audit: Judged) -> str:
             sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
     if empty := int((torch.atleast_2d(audit.count) == 0).all(0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
+    if audit.searched:
+        sentences.append(
+            f"The groups were found on {audit.searched:,} other rows, and only one that is marked "
+            "as off is a finding."
+        )
     if audit.sampled < 1:
         share = rounded(100 * audit.sampled, 0)
         sentences.append(f"The rows are a random sample of about {share}% of the positions.")
@@ -133,6 +138,8 @@ def _multicalibrate(audit: Judged, found: list[Line]) -> str:
     of_classes = any(culprit.name in audit.class_names for culprit in named)
     head = "GroupSoftmax" if of_classes else audit.task.default_head
     advice = f"Fit {head} with these groups on held-out rows."
+    if audit.searched:
+        advice = "Fit FeatureCorrection with these features on held-out rows."
     if audit.gain is not None:
         advice = _after_head(audit) + " GroupSoftmax is the head that mends classes." * of_classes
     return f"{text} {advice}"

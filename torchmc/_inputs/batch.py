@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Batch(NamedTuple):
-    """A model's logits, or probabilities, and what goes with them: one entry an example."""
+    """A model's logits, or probabilities, and what goes with them: one entry an example.
+
+    ``features`` is a tensor, or a table that is indexed by rows as a tensor is.
+    """
 
     logits: Tensor
     target: ArrayLike = None
@@ -23,6 +26,7 @@ class Batch(NamedTuple):
     weight: ArrayLike = None
     count: ArrayLike = None  # type: ignore[assignment]
     cluster: ArrayLike = None
+    features: Any = None
 
     def map(self, change: Callable[[Any], Tensor]) -> "Batch":
         return Batch._make(column if column is None else change(column) for column in self)
@@ -33,7 +37,8 @@ class Batch(NamedTuple):
         for name, column in self._asdict().items():
             if column is not None:
                 column = cluster_keys(column) if name == "cluster" else column
-                columns[name] = as_tensor(column, name, self.logits.device)
+                is_table = name == "features" and not isinstance(column, Tensor)
+                columns[name] = column if is_table else as_tensor(column, name, self.logits.device)
                 if (shape := tuple(columns[name].shape))[:1] != size:
                     raise ValueError(
                         f"{name} has shape {shape}, so the probs or logits must have shape "

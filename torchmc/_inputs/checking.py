@@ -11,6 +11,7 @@ from torchmc._inputs.batch import Batch, is_labelled, labelled, read_labelled
 from torchmc._inputs.classes import as_class_logits, class_target
 from torchmc._inputs.clusters import cluster_keys
 from torchmc._inputs.faults import MAX_WEIGHT, check_values
+from torchmc._inputs.features import Features
 from torchmc._inputs.rows import LogitRows, ProbRows
 from torchmc._inputs.slips import (
     BACKWARDS,
@@ -149,10 +150,16 @@ def with_count(rows: Scored, count: ArrayLike) -> Scored:
 
 
 def counted_rows(
-    kind: type[Scored], given: Given, count: ArrayLike = None, cluster: ArrayLike = None
+    kind: type[Scored],
+    given: Given,
+    count: ArrayLike = None,
+    cluster: ArrayLike = None,
+    place: Tensor | None = None,
 ) -> Scored:
-    """The rows whose weight and count are above 0."""
+    """The rows whose weight and count are above 0. ``place`` is each one's among the features."""
     rows = with_count(float64_rows(kind, given), count)
+    if place is not None:
+        rows = replace(rows, features=Features(place[:0], (), place))
     size, device = given.target.shape[0], given.target.device
     if cluster is not None:
         rows = replace(rows, cluster=as_column(cluster_keys(cluster), "cluster", size, device))
@@ -189,7 +196,7 @@ def rows_to_fit(batch: Batch, logits: Tensor) -> LogitRows:
     """Checked rows with the ``(N,)`` ``logits`` that the batch's own come to."""
     outputs = batch.logits
     given = _aligned(logits, batch.target, batch.groups, batch.weight, None)
-    rows = counted_rows(LogitRows, given, batch.count, batch.cluster)
+    rows = counted_rows(LogitRows, given, batch.count, batch.cluster, batch.features)
     signs = [*outputs.aminmax(), rise_with_score(rows, rows.logits)]
     *ends, rise = check_values(None, *given[1:], logits=given.score, also=signs)[-3:]
     is_column = outputs.shape.numel() == logits.shape[0]
@@ -213,7 +220,7 @@ def label_rows(batch: Batch) -> LogitRows:
     given = _aligned(batch.logits, batch.target, batch.groups, batch.weight, None, many=True)
     logits, target, groups, weight = without_ignored(given)[0]
     check_values(None, target, groups, weight, logits=logits)
-    rows = counted_rows(LogitRows, given, batch.count, batch.cluster)
+    rows = counted_rows(LogitRows, given, batch.count, batch.cluster, batch.features)
     check_outputs(MULTILABEL, rows.logits, rows.target, rows.weight)
     some = rows.take(slice(None, None, rows.logits.numel() // _ENOUGH_ENTRIES + 1)).entries()[0]
     if rise_with_score(some, some.logits) < -BEYOND_DOUBT:

@@ -72,11 +72,11 @@ def sampled(
     device, size = batch.logits.device, sample_size(batch.logits)
     numbers = torch.arange(len(batch.logits), device=device) if numbers is None else numbers
     columns = _by_position(batch if batch.cluster is not None else batch._replace(cluster=numbers))
-    positions, of_example = columns.logits.shape[1], _mixed(_mixed(numbers) + seed % KEYS)
+    positions, of_example = columns.logits.shape[1], mixed(mixed(numbers) + seed % KEYS)
     places, keys, held = [numbers[:0]], [numbers[:0]], 0
     for some, block in _blocks(len(numbers), positions, device):
         place = torch.arange(block.start, block.stop, device=device)
-        key = _mixed(of_example[some, None] + place)
+        key = mixed(of_example[some, None] + place)
         has_label = is_labelled(columns.target[some, block])
         has_label = has_label.any(2) if has_label.ndim == 3 else has_label
         example, place = (has_label & (key <= bar)).nonzero().T
@@ -105,7 +105,7 @@ def _blocks(examples: int, positions: int, device: torch.device) -> list[tuple[s
     ]
 
 
-def _mixed(numbers: Tensor) -> Tensor:
+def mixed(numbers: Tensor) -> Tensor:
     """Each bit of the result depends on all of the number's, by shifts and odd products."""
     numbers = numbers * _MIXERS[0] + _MIXERS[1]
     for mixer in _MIXERS[1:]:

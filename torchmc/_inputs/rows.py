@@ -1,13 +1,14 @@
 """Checked rows: what was observed, and with it a model's probabilities or its logits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from torchmc._inputs.batch import is_labelled
+from torchmc._inputs.features import Features
 from torchmc._ops.membership import Membership
 from torchmc._ops.policy import in_blocks
 
@@ -29,16 +30,17 @@ class Rows:
     weight: Tensor | None
     count: Tensor | None
     cluster: Tensor | None
+    features: Features | None = field(default=None, kw_only=True)
 
     def take(self, index: Tensor | slice) -> Self:
         def taken(column: Any) -> Any:
-            if isinstance(column, Membership):
+            if isinstance(column, Membership | Features):
                 return column.take(index)
             if column is None or isinstance(index, slice):
                 return column if column is None else column[index]
             return in_blocks(lambda some: column.index_select(0, some), index)
 
-        return type(self)(*map(taken, vars(self).values()))
+        return type(self)(**{name: taken(column) for name, column in vars(self).items()})
 
     def renumbered(self) -> Self:
         """With clusters from 0 to less than N again."""
@@ -108,10 +110,12 @@ class Rows:
         return values if self.weight is None else values * self.weight
 
     def with_probs(self, probs: Tensor) -> "ProbRows":
-        return ProbRows(self.target, self.groups, self.weight, self.count, self.cluster, probs)
+        shared = self.target, self.groups, self.weight, self.count, self.cluster
+        return ProbRows(*shared, probs, features=self.features)
 
     def with_logits(self, logits: Tensor) -> "LogitRows":
-        return LogitRows(self.target, self.groups, self.weight, self.count, self.cluster, logits)
+        shared = self.target, self.groups, self.weight, self.count, self.cluster
+        return LogitRows(*shared, logits, features=self.features)
 
 
 @dataclass(frozen=True)

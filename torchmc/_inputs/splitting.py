@@ -19,7 +19,7 @@ def as_outcomes(rows: AnyRows) -> AnyRows:
     is_rate = (rows.count > 1) & (rows.target.frac() > 0)
     shares = torch.stack([1 - rows.target, rows.target]).where(is_rate, 0)
     shares[0].masked_fill_(~is_rate, 1)
-    rows, label = _divided(rows, shares * rows.count)
+    rows, label = divided(rows, shares * rows.count)
     # A count of one and a label between 0 and 1 is a soft label, and stays.
     was_rate = is_rate.expand(2, -1).T[shares.T > 0]
     return replace(rows, target=torch.where(was_rate, label, rows.target))
@@ -38,10 +38,10 @@ def in_folds(rows: AnyRows, folds: int) -> tuple[AnyRows, Tensor]:
         return rows, fold.byte().repeat(size // folds + 1)[:size]
     ends = pad(rows.count.cumsum(0), (1, 0))
     dealt = (ends / folds).floor() + (ends % folds - fold[:, None]).clamp(0, 1)
-    return _divided(rows, dealt.diff())
+    return divided(rows, dealt.diff())
 
 
-def _divided(rows: AnyRows, counts: Tensor) -> tuple[AnyRows, Tensor]:
+def divided(rows: AnyRows, counts: Tensor) -> tuple[AnyRows, Tensor]:
     """A row for each entry above 0 of ``(parts, N)`` counts, and the part that it is."""
     row, part = (counts.T > 0).nonzero().T
     rows, count = rows.take(row), counts[part, row]

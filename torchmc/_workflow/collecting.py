@@ -17,6 +17,7 @@ from torchmc._inputs.tasks import Task, task_of
 from torchmc._ops.policy import working_device
 from torchmc._workflow import ranks
 from torchmc._workflow.outputs import Outputs, join
+from torchmc.heads.features import refuse_dense
 from torchmc.metrics import GroupECE, GroupSmoothECE
 
 # Batches wait until they hold this many values, or are this many, and are then handled at once.
@@ -83,6 +84,8 @@ class Collector:
             self._handled += len(batch.logits)
 
     def _take(self, batch: Batch) -> None:
+        if batch.features is not None:
+            refuse_dense(batch.logits)
         if not is_dense(batch.logits):
             self._chunks.append(Outputs(*labelled(batch)))
             return

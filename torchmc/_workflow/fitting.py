@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchmc import heads
 from torchmc._audit.auditing import audit_scored
+from torchmc._audit.discovering import Discovery, discover_in
 from torchmc._audit.presenting import Audit
 from torchmc._audit.results import Gain
 from torchmc._audit.significance import Settings
@@ -71,7 +72,17 @@ def errors(rows: Outputs, task: Task, head: Head) -> dict[str, dict[str, Tensor]
             "ece": binned_error(tallied(given, bins())).float(),
         }
 
-    return {"raw": of(raw), "calibrated": of(scored_by(task, head, rows.logits, rows.groups))}
+    calibrated = scored_by(task, head, rows.logits, rows.groups, rows.features)
+    return {"raw": of(raw), "calibrated": of(calibrated)}
+
+
+def discovery(rows: Outputs, task: Task, keep: Sequence[str], settings: Settings) -> Discovery:
+    """Where the raw model is wrong, by the rows' features."""
+    raw, outcome = rows.scored(task)
+    if rows.confidence is None:
+        check_outputs(task, rows.logits, outcome, rows.mass())
+    batch = rows.split()._replace(logits=raw, target=outcome, groups=None)
+    return discover_in(task, batch, keep, settings)
 
 
 def audits(
@@ -96,7 +107,7 @@ def audits(
     before = audited(raw)
     if head is None:
         return {"raw": before}
-    probs = scored_by(task, head, rows.logits, rows.groups)
+    probs = scored_by(task, head, rows.logits, rows.groups, rows.features)
     losses = [task_log_loss(task, each, outcome, rows.mass()).item() for each in (raw, probs)]
     # A head turns backwards scores into a constant, which is calibrated and of no use.
     gain = Gain(losses[0], losses[1], head.uses_groups)

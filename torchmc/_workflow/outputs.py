@@ -18,6 +18,7 @@ from torchmc._inputs.faults import check_values
 from torchmc._inputs.positions import lowest, sample_size, sampled_share
 from torchmc._inputs.tasks import Task
 from torchmc._ops.policy import working_device
+from torchmc.groups.table import Table
 
 
 class Outputs(NamedTuple):
@@ -33,6 +34,7 @@ class Outputs(NamedTuple):
     weight: Tensor | None = None
     count: Tensor | None = None  # type: ignore[assignment]
     cluster: Tensor | None = None
+    features: Any = None  # (N, D), or a Table
     confidence: Tensor | None = None
     key: Tensor | None = None
 
@@ -52,6 +54,7 @@ class Outputs(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """Those that were given, since a user's own ``fit`` may not take the others."""
         named = {"weight": self.weight, "count": self.count, "cluster": self.cluster}
+        named["features"] = self.features
         return {name: column for name, column in named.items() if column is not None}
 
     def mass(self) -> Tensor | None:
@@ -85,7 +88,7 @@ def membership(groups: Tensor | None, logits: Tensor, num_groups: int) -> Tensor
 def join(parts: Sequence[Batch] | Sequence[Outputs], num_groups: int) -> Outputs:
     """Stack batches in order, on the device of their logits. Samples stay a bounded sample."""
     device = working_device(parts[0].logits.device)
-    logits, target, groups, *others = (
+    logits, target, groups, *others, features = (
         _stacked(name, column, device)
         for name, column in zip(Batch._fields, zip(*parts, strict=True), strict=False)
     )
@@ -95,19 +98,22 @@ def join(parts: Sequence[Batch] | Sequence[Outputs], num_groups: int) -> Outputs
         raise ValueError(f"logits must be floating point, not {logits.dtype}.")
     logits = logits.to(result_dtype(logits))
     groups = membership(groups if num_groups else None, logits, num_groups)
-    named = zip(others, Batch._fields[3:], strict=True)
+    named = zip(others, Batch._fields[3:-1], strict=True)
     others = [None if column is None else as_column(column, name) for column, name in named]
     rows = Outputs(logits, target.squeeze(1) if target.ndim == 2 else target, groups, *others)
+    rows = rows._replace(features=features)
     key = _stacked("position", [getattr(part, "key", None) for part in parts], device)
     return rows if key is None else rows._replace(key=key).take(lowest(key, sample_size(logits)))
 
 
-def _stacked(name: str, column: Sequence[Tensor | None], device: torch.device) -> Tensor | None:
+def _stacked(name: str, column: Sequence[Any], device: torch.device) -> Any:
     present = [part for part in column if part is not None]
     if not present:
         return None
     if len(present) < len(column):
         raise ValueError(f"Some batches have a {name} and others have none.")
+    if isinstance(present[0], Table):
+        return Table.joined(present)
     try:
         return torch.cat(present).to(device)
     except RuntimeError as error:

@@ -22,6 +22,8 @@ from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import Task, TaskName, task_named
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
+from torchmc.groups.encoding import as_matrix_of, is_table
+from torchmc.groups.table import Table
 from torchmc.heads import (
     HJZ,
     HKRR,
@@ -31,12 +33,12 @@ from torchmc.heads import (
     TemperatureScaling,
 )
 from torchmc.heads.base import fit_together
-from torchmc.heads.batches import predict_together
+from torchmc.heads.batches import predict_together, scored_by
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# (logits, target, groups), and perhaps weight, count and cluster.
+# (logits, target, groups), and perhaps weight, count, cluster and features.
 Split = Sequence[ArrayLike]
 
 
@@ -65,11 +67,16 @@ def paper_grid(include_all: bool = False) -> list[Head]:
 
 
 def _unpack(split: Split) -> Batch:
-    if not 3 <= len(split) <= 6:
+    if not 3 <= len(split) <= len(Batch._fields):
         raise ValueError(
-            "a split is (logits, target, groups), and then perhaps weight, count and cluster"
+            "a split is (logits, target, groups), and then perhaps weight, count, cluster and "
+            "features"
         )
-    return Batch(as_tensor(split[0], "logits"), *split[1:])
+    batch = Batch(as_tensor(split[0], "logits"), *split[1:])
+    if batch.features is None or isinstance(batch.features, Table):
+        return batch
+    read = Table if is_table(batch.features) else as_matrix_of
+    return batch._replace(features=read(batch.features))
 
 
 def _score(heads: Sequence[Head], task: Task, split: Split) -> dict[str, Tensor]:
@@ -90,13 +97,13 @@ def _score(heads: Sequence[Head], task: Task, split: Split) -> dict[str, Tensor]
 
 def _of_many_outputs(heads: Sequence[Head], task: Task, batch: Batch) -> list[Tensor]:
     """``(H, G + 1)`` ECE and smECE of each group's worst output; ``(H,)`` accuracy and log loss."""
-    logits, target, groups, weight, count, _ = batch.as_tensors()
+    logits, target, groups, weight, count, _, features = batch.as_tensors()
     outcome, mass = task.outcome(logits, target), mass_of(weight, count)
     members = checked_logits(logits, torch.zeros_like(logits[:, 0]), groups, mass).groups.bool()
     known = is_labelled(outcome) * (1.0 if mass is None else mass[:, None])
 
     def summary(head: Head) -> tuple[Tensor, ...]:
-        probs = head(logits, members)
+        probs = scored_by(task, head, logits, members, features)
         given = scored_rows(probs, outcome, with_everyone(members), mass, many=True)
         says_yes = task.says_yes(probs)
         right = says_yes * outcome + (0 if task.sums_to_one else ~says_yes * (1 - outcome.double()))
@@ -112,11 +119,11 @@ def _of_many_outputs(heads: Sequence[Head], task: Task, batch: Batch) -> list[Te
 
 def _of_one_outcome(heads: Sequence[Head], task: Task, batch: Batch) -> list[Tensor]:
     """``(H, G + 1)`` ECE and smECE; ``(H,)`` accuracy and log loss."""
-    logits, target, groups, weight, count, _ = batch
+    logits, target, groups, weight, count, _, features = batch
     target = task.outcome(logits, target)
     given = checked_logits(task.logits(logits), target, groups, weight)
     rows = with_count(float64_rows(LogitRows, given), count).with_everyone()
-    probs = predict_together(heads, logits, given.groups.bool())
+    probs = predict_together(heads, logits, given.groups.bool(), features)
     mass = rows.weight_or_ones() / rows.weight_or_ones().sum()
     positive, negative = mass * rows.target, mass * (1 - rows.target)
 
@@ -181,8 +188,9 @@ def sweep(
 ) -> Sweep:
     """Fit copies of ``heads`` on ``calibration``, as batches, and score them on ``validation``.
 
-    Each split is ``(logits, target, groups)``, and then perhaps ``weight``, ``count`` and
-    ``cluster``, any of which may be None. Without a ``task``, they are scored on their own.
+    Each split is ``(logits, target, groups)``, and then perhaps ``weight``, ``count``,
+    ``cluster`` and ``features``, any of which may be None. Without a ``task``, they are scored on
+    their own.
 
     >>> rows = torch.tensor([4.0, 4.0, 4.0, 4.0]), torch.tensor([1, 1, 1, 0]), None
     >>> sweep([TemperatureScaling(1.0), TemperatureScaling(3.6)], rows, rows).best

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from torchmc._inputs.slips import check_outputs
 from torchmc._inputs.tasks import task_named
+from torchmc.command.features import read_encoded
 from torchmc.command.grouping import assign, mention_unseen
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.command.scores import read_scores
@@ -27,7 +28,9 @@ def run(options: Namespace) -> int:
     groups = head.groups if head.num_groups else None
     if head.num_groups and not groups:
         raise ValueError(f"{options.head} lacks its groups; use head.save(path, groups=groups)")
-    wanted = names + (groups.columns if groups else [])
+    if head.encoding and head.encoding.width:
+        raise ValueError(f"{options.head} reads embeddings, not columns; call it from Python")
+    wanted = names + [name for each in (groups, head.encoding) if each for name in each.columns]
     table = open_table(options.file, wanted, sheet=options.sheet, decimal=options.decimal)
     task, added = task_named(head.metadata.get("task")) or head.task, [options.column]
     if task.output:
@@ -42,7 +45,8 @@ def run(options: Namespace) -> int:
         check_outputs(task, logits)
     if groups:
         mention_unseen(groups, members, table)
-    probs = scored_by(task, head, logits, members)
+    features = read_encoded(table, head.encoding) if head.encoding else None
+    probs = scored_by(task, head, logits, members, features)
     with writing(options.output), replacing(options.output) as draft:
         table.write_with(draft, added, probs.double().numpy())
     columns = " to ".join(map(repr, dict.fromkeys([added[0], added[-1]])))

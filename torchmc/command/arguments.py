@@ -43,12 +43,26 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _audit(parser: argparse.ArgumentParser) -> None:
     _labelled_file(parser)
+    _features(parser, "--discover", "find the groups in which the scores are wrong")
     add = _verdict(parser)
     add("--check", action="store_true", help="exit with status 1 unless the verdict is 'leave'")
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", type=Path, metavar="PAGE", help="also write a report with diagrams")
     add("--table", type=Path, metavar="FILE", help="also write a row for each group (.xlsx, .csv)")
+
+
+def _features(parser: argparse.ArgumentParser, option: str, purpose: str) -> None:
+    add = parser.add_argument_group("features").add_argument
+    add(
+        option,
+        dest="features",
+        nargs="*",
+        action="extend",
+        metavar="COL",
+        help=f"{purpose}, from these columns or, with none named, from all that have no other use",
+    )
+    add("--keep", **_MANY, metavar="COL", help="use these even if they look like an id or a leak")
 
 
 def _verdict(parser: argparse.ArgumentParser) -> Any:
@@ -66,13 +80,14 @@ def _verdict(parser: argparse.ArgumentParser) -> Any:
 
 def _fit(parser: argparse.ArgumentParser) -> None:
     _labelled_file(parser)
+    _features(parser, "--features", "fit FeatureCorrection")
     add = parser.add_argument_group("head").add_argument
     _output(add, "HEAD", "the head file to write, such as head.safetensors")
     add(
         "--method",
         metavar="NAME",
         help="a head's class, such as PlattScaling or HKRR (default: GroupSplines, or for "
-        "multiclass GroupSoftmax)",
+        "multiclass GroupSoftmax, or with --features FeatureCorrection)",
     )
     add("--set", **_MANY, metavar="KEY=VALUE", help="the method's settings, such as alpha=0.05")
     add("--json", action="store_true", help="print JSON instead of text")

@@ -2,13 +2,15 @@
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 
 import pyarrow as pa
 
 from torchmc._audit.auditing import check_settings
+from torchmc._audit.presenting import Audit
 from torchmc._inputs.tasks import task_named
-from torchmc._workflow.fitting import audits
-from torchmc.command.grouping import assign, declare, fit_groups
+from torchmc._workflow.fitting import audits, discovery
+from torchmc.command.grouping import assign, declare, fit_groups, located
 from torchmc.command.labelled import audit_settings, read_labelled
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.tables.results import result_format, write_results
@@ -21,17 +23,25 @@ def run(options: Namespace) -> int:
         result_format(options.table)
     check_settings(options.alpha, options.tolerance, options.simulations)
     groups = declare(options)
+    if groups and options.features is not None:
+        raise ValueError("--discover finds its own groups, so it takes no --groups or --conditions")
     table, rows, task, outputs = read_labelled(
         options.file, options, task_named(options.task), groups
     )
-    if groups:
-        fit_groups(groups, table, None, rows.count)
-    rows = rows._replace(groups=assign(groups, table))
-    del table  # its memory is better spent on the audit
-    pa.default_memory_pool().release_unused()
-    result = audits(
-        rows, task, None, audit_settings(options), groups.names if groups else None, outputs
-    )["raw"]
+    result: Audit
+    if rows.features is not None:
+        with located(table):
+            result = discovery(rows, task, options.keep, audit_settings(options))
+        places = {name: [int(table.rows[n]) for n in own] for name, own in result.examples.items()}
+        result = replace(result, examples=places)
+    else:
+        if groups:
+            fit_groups(groups, table, None, rows.count)
+        rows = rows._replace(groups=assign(groups, table))
+        del table  # its memory is better spent on the audit
+        pa.default_memory_pool().release_unused()
+        names = groups.names if groups else None
+        result = audits(rows, task, None, audit_settings(options), names, outputs)["raw"]
     if options.html:
         with writing(options.html):
             result.to_html(options.html)

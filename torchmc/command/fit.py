@@ -15,13 +15,15 @@ from torchmc import heads
 from torchmc._audit.auditing import check_settings
 from torchmc._audit.lines import rounded
 from torchmc._audit.presenting import Audit
-from torchmc._inputs.tasks import BINARY, task_named
+from torchmc._inputs.tasks import BINARY, Task, task_named
 from torchmc._workflow import fitting
 from torchmc._workflow.holdout import Part, part_of, split
 from torchmc._workflow.outputs import Outputs
-from torchmc.command.grouping import assign, declare, fit_groups
+from torchmc.command.features import read_encoded
+from torchmc.command.grouping import assign, declare, fit_groups, located
 from torchmc.command.labelled import audit_settings, read_labelled, read_times
 from torchmc.command.outputs import refuse_overwriting, writing
+from torchmc.groups.encoding import Encoded
 
 
 def run(options: Namespace) -> int:
@@ -30,10 +32,7 @@ def run(options: Namespace) -> int:
     _check_holdout(options)
     check_settings(options.alpha, options.tolerance, options.simulations)
     named = task_named(options.task)
-    head, groups = (
-        _build_head(options.method or (named or BINARY).method, options.set),
-        declare(options),
-    )
+    head, groups = _head(options, named), declare(options)
     if head.task is not BINARY and len(options.score) < (2 if named else 3):
         raise ValueError(f"{head!r} needs a score column for each of three or more classes")
     wanted = named or (None if head.task is BINARY else head.task)
@@ -51,7 +50,8 @@ def run(options: Namespace) -> int:
     if groups:
         fit_groups(groups, table, fitted_on.positions, fitted_on.rows.count)
     members = assign(groups, table)
-    head = fitting.fit([head], task, fitted_on.among(members)).head
+    with located(table, fitted_on.positions, only_cells=True):
+        head = fitting.fit([head], task, fitted_on.among(members)).head
     head.metadata.update(score_columns=json.dumps(options.score), logits=json.dumps(options.logits))
     if task.output or task is not head.task:
         head.metadata.update(task=task.name, output_names=json.dumps(outputs))
@@ -59,6 +59,10 @@ def run(options: Namespace) -> int:
     audits, sizes = {}, [fitted_on.rows.observations(), 0]
     if held_out is not None:
         rows = held_out.among(members if held_table is table else assign(groups, held_table))
+        if head.encoding is not None:
+            rows = rows._replace(
+                features=Encoded(read_encoded(held_table, head.encoding).values[held_out.positions])
+            )
         audits = fitting.audits(
             rows, task, head, audit_settings(options), groups.names if groups else None, outputs
         )
@@ -102,12 +106,27 @@ def _print_json(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) 
 
 def _print_text(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) -> None:
     print(f"Fitted {head!r} on {sizes[0]:,} rows and saved it as {file}.")
+    if (
+        isinstance(inner := getattr(head, "head", head), heads.FeatureCorrection)
+        and inner.is_fitted
+    ):
+        print(f"\n{inner.explain()}")
     if audits and (gain := audits[1].gain):
         before, after = (rounded(loss, 4, digits=4) for loss in gain[:2])
         print(f"\nOn {sizes[1]:,} held-out rows:\n\n{audits[0].beside(audits[1])}")
         print(f"\nLog loss: {before} before, {after} after.")
         if gain.log_loss_after > gain.log_loss_before:
             print("On these rows the head did not lower the log loss.")
+
+
+def _head(options: Namespace, task: Task | None) -> heads.Head:
+    if options.features is None:
+        if options.method == "FeatureCorrection":
+            raise ValueError("FeatureCorrection needs --features")
+        return _build_head(options.method or (task or BINARY).method, options.set)
+    if options.method not in (None, "FeatureCorrection") or options.set:
+        raise ValueError("--features fits FeatureCorrection, which takes no --method and no --set")
+    return heads.FeatureCorrection(options.keep)
 
 
 def _build_head(method: str, assignments: list[str]) -> heads.Head:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from torchmc.groups import CellError, Groups
 from torchmc.groups.columns import NO_NUMBER
+from torchmc.groups.conditions import tests_dates
 from torchmc.groups.definition import Guessed, Unassigned
 from torchmc.tables import FileColumns, TableError
 from torchmc.tables.numbers import holds_numbers, plain, trimmed_text
@@ -64,8 +65,8 @@ def fit_groups(
     if count is not None:
         times = (count * min(1, _MOST_REPEATS / count.sum().item())).ceil().long().numpy()
         positions = np.repeat(np.arange(len(times)) if positions is None else positions, times)
-    columns = {name: _column(table, name) for name in groups.columns}
-    with _located(table, positions), warnings.catch_warnings(action="ignore", category=Guessed):
+    columns = {name: raw_column(table, name) for name in groups.columns}
+    with located(table, positions), warnings.catch_warnings(action="ignore", category=Guessed):
         groups.fit(columns if positions is None else pd.DataFrame(columns).iloc[positions])
     for name in groups.guessed:
         print(
@@ -80,8 +81,10 @@ def assign(groups: Groups | None, table: FileColumns) -> Tensor:
     if groups is None:
         return torch.zeros(len(table.rows), 0, dtype=torch.bool)
     textual = _columns_tested_as_text(groups)
-    columns = {name: _column(table, name, numeric=name not in textual) for name in groups.columns}
-    with _located(table), warnings.catch_warnings(action="ignore", category=Unassigned):
+    columns = {
+        name: raw_column(table, name, numeric=name not in textual) for name in groups.columns
+    }
+    with located(table), warnings.catch_warnings(action="ignore", category=Unassigned):
         return groups(columns)
 
 
@@ -102,16 +105,19 @@ def _columns_tested_as_text(groups: Groups) -> set[str]:
         for condition in groups.conditions.values()
         for clause in condition
         for column, tests in clause.items()
-        for level in (tests.get("contains"), *tests.get("in", ()), *tests.get("not in", ()))
-        if isinstance(level, str) and level not in NO_NUMBER
+        for test, operand in tests.items()
+        for level in (operand if isinstance(operand, list) else [operand])
+        if tests_dates(test, operand) or (isinstance(level, str) and level not in NO_NUMBER)
     }
 
 
-def _column(table: FileColumns, name: str, numeric: bool | None = None) -> pd.Series:
-    """A column for ``Groups``. Unless fitted groups settle ``numeric``, its cells do."""
+def raw_column(table: FileColumns, name: str, numeric: bool | None = None) -> pd.Series:
+    """A column for groups or features. Unless a fit has settled ``numeric``, its cells do."""
     cells = table.cells[name]
     if pa.types.is_nested(cells.type):
-        raise TableError(table.path, "a group needs single values, not lists", column=name)
+        raise TableError(
+            table.path, "a group or a feature needs single values, not lists", column=name
+        )
     if pa.types.is_decimal(cells.type):
         return cells.cast(pa.float64()).to_pandas()
     if pa.types.is_dictionary(cells.type):  # Parquet's text, which is not a number in disguise
@@ -132,14 +138,18 @@ def _column(table: FileColumns, name: str, numeric: bool | None = None) -> pd.Se
 
 
 @contextmanager
-def _located(table: FileColumns, positions: np.ndarray | None = None) -> Iterator[None]:
-    """Name the file, and the row as the file counts it, in an error about groups."""
+def located(
+    table: FileColumns, positions: np.ndarray | None = None, only_cells: bool = False
+) -> Iterator[None]:
+    """Name the file, and the row as the file counts it, in an error about its columns."""
     try:
         yield
     except CellError as error:
         position = error.row if positions is None else positions[error.row]
         table.refuse(error.column, position, error.problem)
     except ValueError as error:
+        if only_cells:
+            raise
         raise TableError(table.path, str(error)) from None
 
 

@@ -18,6 +18,7 @@ from torchmc._inputs.batch import IGNORED
 from torchmc._inputs.clusters import cluster_keys
 from torchmc._inputs.tasks import Task, task_of
 from torchmc._workflow.outputs import Outputs
+from torchmc.command.features import feature_names, read_features
 from torchmc.command.labels import (
     binary_labels,
     ignored_labels,
@@ -28,7 +29,7 @@ from torchmc.command.labels import (
 from torchmc.command.scores import read_scores
 from torchmc.groups import Groups
 from torchmc.tables import FileColumns, TableError, open_table
-from torchmc.tables.header import loose
+from torchmc.tables.header import column_positions, loose
 from torchmc.tables.numbers import holds_numbers, numbers, trimmed_text
 
 
@@ -49,16 +50,26 @@ def read_labelled(
     path: Path, options: Namespace, task: Task | None, groups: Groups | None, *others: str | None
 ) -> Labelled:
     """The table has the columns of ``groups`` and any ``others`` too."""
-    grouped = groups.columns if groups else []
+    grouped, features = groups.columns if groups else [], feature_names(options)
     for label in options.label:
         if loose(label) in map(loose, options.score + grouped):
             raise ValueError(f"{label!r} is the label, so it cannot be a score or a group too")
+        if loose(label) in map(loose, features or ()):
+            raise ValueError(f"{label!r} is the label, so it cannot be a feature too")
     has_label_columns = task is not None and task.output and not task.sums_to_one
     if len(options.label) > 1 and not has_label_columns:
         raise ValueError("several --label columns go with --task multilabel")
     named = filter(None, [options.weight, options.count, options.cluster, *others])
-    wanted = [*options.score, *options.label, *named, *grouped]
-    table = open_table(path, wanted, sheet=options.sheet, decimal=options.decimal)
+    taken = [*options.score, *options.label, *named]
+    wanted = [*taken, *grouped, *(features or ())]
+    table = open_table(
+        path, () if features == [] else wanted, sheet=options.sheet, decimal=options.decimal
+    )
+    own = list(table.cells)
+    if features == []:
+        cells = list(table.cells.values())
+        places = column_positions(path, own, wanted)
+        table.cells |= {name: cells[place] for name, place in places.items()}
     names: list[str] | None
     if has_label_columns:
         names = in_order_of_scores(options.label, options.score)
@@ -75,6 +86,7 @@ def read_labelled(
         _read_amounts(table, options.weight, "weight"),
         _read_amounts(table, options.count, "count"),
         _read_cluster(table, options.cluster),
+        None if features is None else read_features(table, options, own, taken),
         confidence,
     )
     return Labelled(table, rows, task_of(logits, task), names)

@@ -11,9 +11,10 @@ import numpy as np
 from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.groups.columns import FIRST_MARKS, Column, Level, as_level
 from torchmc.groups.conditions import Clause
+from torchmc.groups.naming import name_level
 
 MOST_NUMERIC_LEVELS = 20  # a number with more values than this is an amount, not a code
-_IDENTIFIER_ROWS = 200  # from this many rows on, a column with no repeats is an identifier
+IDENTIFIER_ROWS = 200  # from this many rows on, a column with no repeats is an identifier
 _DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?")
 _AMOUNT = re.compile(r"[-+(]?[$€£¥₹]? ?[-+]?(?!0\d)\d[\d,.' ]*(%|[$€£¥₹]|[kKM])?\)?")
 _SAMPLED_VALUES = 2000
@@ -31,15 +32,17 @@ class Partition(NamedTuple):
 def automatically(column: Column, min_rows: int) -> Partition:
     """Split a category into levels, and an amount into quartiles."""
     if not column.is_numeric():
-        _refuse_amounts(column)
+        if problem := unreadable(column):
+            raise ValueError(
+                f"column {column.name!r} {problem}. Write them as numbers to cut them into ranges, "
+                "or ask for its levels."
+            )
     elif not column.is_category:
         numbers = column.as_numbers()
         distinct = np.unique(numbers[~np.isnan(numbers)])
         if len(distinct) > MOST_NUMERIC_LEVELS:
-            # Whole amounts this close together would repeat by chance (the birthday problem).
-            crowded = np.ptp(distinct) < len(distinct) ** 2 / 20
             are_whole = bool((distinct == np.floor(distinct)).all())
-            if crowded and are_whole:
+            if are_whole and is_numbering(distinct):
                 _refuse_identifier(column, len(distinct))
             return by_quantiles(column, 4)._replace(may_be_codes=are_whole)
     partition = by_levels(column, min_rows)
@@ -96,7 +99,7 @@ def by_quantiles(column: Column, count: int) -> Partition:
     last_start = np.searchsorted(ordered, ordered[-1])
     starts = np.unique(np.minimum(np.searchsorted(ordered, quantiles, "right"), last_start))
     slack = len(ordered) // (100 * count)
-    return by_ranges(column, sorted({_short_edge(ordered, start, slack) for start in starts}))
+    return by_ranges(column, sorted({short_edge(ordered, start, slack) for start in starts}))
 
 
 def cross(partitions: Sequence[Partition], min_rows: int) -> Iterator[tuple[str, Clause]]:
@@ -116,27 +119,30 @@ def cross(partitions: Sequence[Partition], min_rows: int) -> Iterator[tuple[str,
 
 
 def _level(column: str, level: Level) -> tuple[str, dict[str, Any]]:
-    return f"{column} is missing" if level is None else f"{column}={level}", {"in": [level]}
+    return name_level(column, level), {"in": [level]}
 
 
-def _short_edge(ordered: np.ndarray, start: int, slack: int) -> Any:
+def short_edge(ordered: np.ndarray, start: int, slack: int) -> Any:
     """The edge with the fewest digits that moves at most ``slack`` rows to the other side."""
     edges = (float(f"{ordered[start]:.{digits}g}") for digits in range(2, 18))
     return as_level(next(e for e in edges if abs(np.searchsorted(ordered, e) - start) <= slack))
 
 
-def _refuse_amounts(column: Column) -> None:
-    """Many dates, or amounts that are not plain numbers, must not each become a group unasked."""
+def is_numbering(distinct: np.ndarray) -> bool:
+    """Whole amounts this close together would repeat by chance (the birthday problem)."""
+    return bool(np.ptp(distinct) < len(distinct) ** 2 / 20)
+
+
+def unreadable(column: Column) -> str | None:
+    """Many dates, or amounts that are not plain numbers, must not each become a level unasked."""
     texts = [str(as_level(value)) for value in column.values[:_SAMPLED_VALUES]]
     if len(texts) <= MOST_NUMERIC_LEVELS or any(re.fullmatch(r"0\d+", text) for text in texts):
-        return  # leading zeros show codes
+        return None  # leading zeros show codes
     for kind, pattern in (("dates", _DATE), ("amounts", _AMOUNT)):
         if sum(bool(pattern.fullmatch(text)) for text in texts) >= 0.9 * len(texts):
             odd = next((t for t in texts if not re.fullmatch(r"-?[\d.]+|None", t)), texts[0])
-            raise ValueError(
-                f"column {column.name!r} seems to hold {kind}, but {odd!r} is not a plain number. "
-                "Write them as numbers to cut them into ranges, or ask for its levels."
-            )
+            return f"seems to hold {kind}, but {odd!r} is not a plain number"
+    return None
 
 
 def _refuse_other_cases(column: Column) -> None:
@@ -161,7 +167,7 @@ def _refuse_many(column: Column, levels: int, most: int) -> None:
 
 
 def _refuse_identifier(column: Column, distinct: int) -> None:
-    if distinct == len(column.data) >= _IDENTIFIER_ROWS:
+    if distinct == len(column.data) >= IDENTIFIER_ROWS:
         raise ValueError(
             f"column {column.name!r} has a different value in each of its {distinct:,} rows, like "
             "an identifier. Leave it out or, if it is an amount, ask for its ranges or quantiles."

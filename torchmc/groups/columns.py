@@ -4,6 +4,7 @@ import re
 import unicodedata
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ NO_NUMBER = (*FIRST_MARKS, ".", "..", "\\N", "?", "-", "--", "na", "NAN", "none"
 DIGITS = "0|[1-9][0-9]*"  # of a number: leading zeros make a code, such as 007
 
 _PLAIN_NUMBER = re.compile(rf"-?({DIGITS})(?P<fraction>\.[0-9]+)?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 _TRUTH = {"true": True, "false": False}
 
 
@@ -40,7 +42,7 @@ def as_level(value: Any) -> Level:
     [1, 1, 1, '007', 'NA', None, None]
     """
     if isinstance(value, torch.Tensor):
-        value = _as_array(value)[()]
+        value = as_array(value)[()]
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | np.floating):
@@ -67,7 +69,7 @@ class Column:
         self.values: Any = None
         cells = _find(table, name)
         if isinstance(cells, torch.Tensor):
-            cells = _as_array(cells)
+            cells = as_array(cells)
         try:
             self._store(cells)
         except TypeError:
@@ -81,6 +83,10 @@ class Column:
         self.is_category = kind.startswith(("category", "dictionary"))  # pandas' and Arrow's
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             self.data = np.asarray(cells)
+        elif getattr(dtype, "kind", None) == "m":  # durations, in days
+            self.data = np.asarray(cells, "m8[us]") / np.timedelta64(1, "D")
+        elif isinstance(cells, np.ndarray) and cells.dtype.kind == "M":
+            self.values, self.data = np.unique(cells, return_inverse=True)
         elif hasattr(cells, "factorize"):  # pandas, which needs no Python object for each row
             codes, distinct = cells.factorize(use_na_sentinel=False)
             self.data, self.values = codes.astype(np.int32), distinct.array
@@ -119,6 +125,41 @@ class Column:
         """Every row as a number, ``(N,)``."""
         return self.data if self.values is None else self.numbers[self.data]
 
+    def is_dates(self) -> bool:
+        """Whether it has dates, or text such as 2027-01-31, and otherwise only gaps."""
+        if self.values is None or self.is_category:
+            return False
+        if getattr(getattr(self.values, "dtype", None), "kind", None) == "M":
+            return True
+        present = (
+            x for x in map(as_level, islice(self.values, 1000)) if x not in (None, *NO_NUMBER)
+        )
+        matches = (bool(_ISO_DATE.fullmatch(str(level))) for level in present)
+        return next(matches, False) and all(matches)
+
+    def as_seconds(self) -> np.ndarray:
+        """Every row's date as seconds since 1970, ``(N,)``: in UTC, if it has a time zone."""
+        return self._seconds[self.data] if self.values is not None else self._no_dates()
+
+    def _no_dates(self) -> np.ndarray:
+        if (is_number := ~np.isnan(self.data)).any():  # a batch of gaps alone may arrive as NaN
+            row = int(is_number.argmax())
+            raise CellError(self.name, row, f"{as_level(self.data[row])!r} is not a date")
+        return self.data.astype(float)
+
+    @cached_property
+    def _seconds(self) -> np.ndarray:
+        import pandas as pd
+
+        values = pd.Series(self.values)
+        values = values if values.dtype.kind == "M" else values.astype("string").str.strip()
+        dates = pd.to_datetime(values, format="ISO8601", errors="coerce", utc=True)
+        for code in np.flatnonzero(dates.isna()):
+            if (level := as_level(self.values[code])) not in (None, *NO_NUMBER):
+                problem = f"{level!r} is not a date such as 2027-01-31"
+                raise CellError(self.name, int(np.argmax(self.data == code)), problem)
+        return (dates.to_numpy("M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
 
 def read_columns(table: Any, names: list[str]) -> dict[str, Column]:
     """Read the named columns of a data frame or mapping, which must be of one length."""
@@ -141,5 +182,5 @@ def _find(table: Any, name: str) -> Any:
     return table[present[name]]
 
 
-def _as_array(tensor: torch.Tensor) -> np.ndarray:
+def as_array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -2,19 +2,22 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 
+from torchmc._inputs.features import CALENDAR, calendar
 from torchmc.groups.columns import FIRST_MARKS, NO_NUMBER, Column, as_level
 
 Clause = dict[str, dict[str, Any]]  # {column: {operator: operand}}, all of which must hold
 Condition = list[Clause]  # any of which must hold
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_OPERATORS = ("==", "!=", "in", "not in", *_ORDERINGS, "contains")
+_OPERATORS = ("==", "!=", "in", "not in", *_ORDERINGS, "contains", *CALENDAR)
+_CALENDAR_VALUES = {"month": range(1, 13), "weekday": range(7), "hour": range(24)}
 _COLLECTIONS = (list, tuple, set, frozenset, range, np.ndarray)
 _BLOCK_CELLS, _BLOCK_GROUPS = 2**20, 64
 
@@ -47,8 +50,20 @@ def _parse_tests(place: str, tests: Any) -> dict[str, Any]:
             raise ValueError(f"{place}: {test!r} is not one of {', '.join(_OPERATORS)}")
         if test in _ORDERINGS:
             parsed[test] = as_level(operand)
-            if not isinstance(parsed[test], int | float):
-                raise ValueError(f"{place}: {test} needs a finite number, not {operand!r}")
+            if not (isinstance(parsed[test], int | float) or _as_date(operand).is_dates()):
+                raise ValueError(
+                    f"{place}: {test} needs a finite number or a date such as 2027-01-31, not "
+                    f"{operand!r}"
+                )
+        elif test in CALENDAR:
+            allowed = _CALENDAR_VALUES[test]
+            parsed[test] = list(
+                map(as_level, operand if isinstance(operand, _COLLECTIONS) else [operand])
+            )
+            if not all(value in allowed for value in parsed[test]):
+                raise ValueError(
+                    f"{place}: {test} takes {allowed[0]} to {allowed[-1]}, not {operand!r}"
+                )
         elif test == "contains":
             if not isinstance(operand, str) or not operand:
                 raise ValueError(f"{place}: contains needs some text, not {operand!r}")
@@ -66,6 +81,14 @@ def _parse_tests(place: str, tests: Any) -> dict[str, Any]:
     return parsed
 
 
+def _as_date(operand: Any) -> Column:
+    return Column({"date": [as_level(operand)]}, "date")
+
+
+def tests_dates(test: str, operand: Any) -> bool:
+    return test in CALENDAR or (test in _ORDERINGS and isinstance(operand, str))
+
+
 def evaluate(conditions: Sequence[Condition], columns: Mapping[str, Column]) -> np.ndarray:
     """Say which of the N rows meet each of the G conditions, as ``(N, G)`` booleans."""
     # Intersections repeat their parents' tests, so each distinct test is numbered and run once.
@@ -76,7 +99,10 @@ def evaluate(conditions: Sequence[Condition], columns: Mapping[str, Column]) -> 
         key = repr((column, test, operand))
         if key not in numbers:
             numbers[key] = len(tests)
-            tests.append((columns[column].data, _prepare(columns[column], test, operand)))
+            if tests_dates(test, operand):
+                tests.append((columns[column].as_seconds(), partial(_test_dates, test, operand)))
+            else:
+                tests.append((columns[column].data, _prepare(columns[column], test, operand)))
         return numbers[key]
 
     plans = [
@@ -120,6 +146,12 @@ def _prepare(column: Column, test: str, operand: Any) -> Callable[[np.ndarray], 
             wanted.update(NO_NUMBER)
         passes = [(level in wanted) == (test == "in") for level in column.levels]
     return np.asarray(passes, dtype=bool).take
+
+
+def _test_dates(test: str, operand: Any, seconds: np.ndarray) -> np.ndarray:
+    if test in _ORDERINGS:
+        return _ORDERINGS[test](seconds, _as_date(operand).as_seconds())
+    return np.isin(calendar(torch.from_numpy(seconds))[CALENDAR.index(test)].numpy(), operand)
 
 
 def _test_numbers(name: str, numbers: np.ndarray, test: str, operand: Any) -> np.ndarray:

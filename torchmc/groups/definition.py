@@ -45,7 +45,8 @@ class Groups:
         quantiles: How many ranges of equal size to cut a number into, as in ``{"income": 5}``.
         conditions: Groups by name, as in ``{"young women": {"sex": "F", "age": {"<": 30}}}``.
             A test is a value, a list of values, or a mapping from ``==``, ``!=``, ``in``,
-            ``not in``, ``<``, ``<=``, ``>``, ``>=`` or ``contains`` to its operand. All tests
+            ``not in``, ``<``, ``<=``, ``>``, ``>=`` or ``contains`` to its operand. Dates
+            are ordered by a date, and have a ``month``, ``weekday`` and ``hour``. All tests
             must hold; of a list of such conditions, any one. These groups come last, are always
             kept, are not intersected, and need no ``fit``.
         depth: Also intersect the splits of up to this many columns.

@@ -3,6 +3,7 @@
 from torchmc.heads.base import Head as Head, load as load
 from torchmc.heads.beta import BetaCalibration as BetaCalibration
 from torchmc.heads.calibrated import Calibrated as Calibrated
+from torchmc.heads.feature_correction import FeatureCorrection as FeatureCorrection
 from torchmc.heads.group_softmax import GroupSoftmax as GroupSoftmax
 from torchmc.heads.group_splines import GroupSplines as GroupSplines
 from torchmc.heads.histogram import HistogramBinning as HistogramBinning

@@ -34,7 +34,9 @@ from torchmc._ops.policy import (
     working_device,
 )
 from torchmc.groups import Groups
+from torchmc.groups.encoding import Encoded, Encoding
 from torchmc.heads import storage
+from torchmc.heads.features import refuse_dense, with_features
 
 Tables = dict[str, Tensor]
 Named = TypeVar("Named")
@@ -52,12 +54,15 @@ class Head(nn.Module):
     Attributes:
         settings: The constructor's arguments. Each is an attribute too.
         groups: The :class:`~torchmc.Groups` that builds this head's membership, if it has one.
+        encoding: How it turns features into numbers, if it reads any.
         metadata: Notes, as strings, that are saved with the head. A refit clears both.
     """
 
     task: ClassVar[Task] = BINARY
     other_tasks: ClassVar[tuple[Task, ...]] = ()  # that it can be judged by, if asked
     uses_groups: bool = False
+    uses_features: bool = False
+    encoding: Encoding | None = None
     smooth: bool = False  # then rounding a score cannot move it across a step
     borrows_across_labels: ClassVar[bool] = False
     table_names: ClassVar[tuple[str, ...]] = ()
@@ -99,6 +104,7 @@ class Head(nn.Module):
         weight: ArrayLike = None,
         count: ArrayLike = None,
         cluster: ArrayLike = None,
+        features: Any = None,
     ) -> Self:
         """Fit on held-out rows, on the device of ``logits``, forgetting any earlier fit.
 
@@ -111,34 +117,53 @@ class Head(nn.Module):
             weight: ``(N,)`` how much each row counts. It may depend on the label.
             count: ``(N,)`` how many independent observations each row stands for.
             cluster: ``(N,)`` ids of any type. Rows that share one are not taken as independent.
+            features: For ``FeatureCorrection``: a table of N rows, or ``(N, D)`` embeddings.
         """
-        fit_together([self], logits, target, groups, weight=weight, count=count, cluster=cluster)
+        given = Batch(logits, target, groups, weight, count, cluster, features)
+        fit_together([self], **given._asdict())
         return self
 
-    def forward(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
+    def forward(
+        self, logits: Tensor, groups: Tensor | None = None, *, features: Any = None
+    ) -> Tensor:
         """``(N,)`` probabilities on the device of ``logits``: float64 if they are, else float32.
 
         Dense logits, ``(N, C, d1, ...)``, keep their trailing sizes, and take ``(N, G)`` groups.
 
         It never waits for the device. So off the CPU, and in a compiled or exported program, a
         row with a NaN logit or with membership other than 0/1 gives NaN instead of an error.
+        A table of ``features`` is encoded on the host; ``head.encoding(table)`` does that ahead.
         """
         self._check_ready(logits)
+        if self.uses_features:
+            return self._forward(logits, groups, self._encoded(features, logits))
         if is_dense(logits):
             return self._densely(self.forward, logits, groups)
         if not (has_float64(device := logits.device) or self.smooth):
             return self._forward(logits.to(working_device(device)), groups).to(device)
         return self._forward(logits, groups)
 
+    def _encoded(self, features: Any, logits: Tensor) -> Tensor:
+        refuse_dense(logits)
+        if features is None:
+            raise ValueError(f"{self!r} was fitted with features; call it with features= too")
+        assert self.encoding is not None
+        values = self.encoding(features).values
+        if values.shape[0] != logits.shape[0]:
+            raise ValueError(f"features has {len(values):,} rows, and logits has {len(logits):,}")
+        return (values if has_float64(logits.device) else values.float()).to(logits.device)
+
     def _densely(self, of_rows: Callable[..., Tensor], logits: Tensor, groups: ArrayLike) -> Tensor:
         groups = groups if self.uses_groups else None
         groups = shaped_groups(groups, logits.shape[0], self.num_groups, logits.device)
         return at_every_position(of_rows, logits, groups)
 
-    def _forward(self, logits: Tensor, groups: Tensor | None) -> Tensor:
+    def _forward(self, logits: Tensor, groups: Tensor | None, *values: Tensor) -> Tensor:
+        """``values`` is the encoded features, if the head reads any."""
         logits, device = self._read_logits(logits), logits.device
         if is_traced() and self.columns.device != device:  # the copy becomes part of the program
-            return torch.func.functional_call(self, self._tables_on(device), (logits, groups))
+            tables, named = self._tables_on(device), self._given(*map(Encoded, values))
+            return torch.func.functional_call(self, tables, (logits, groups), named)
         groups = groups if self.uses_groups else None
         num_groups = self.num_groups
         groups = shaped_groups(groups, logits.shape[0], num_groups, device)
@@ -146,9 +171,10 @@ class Head(nn.Module):
             check_values(groups=groups, num_groups=num_groups, logits=logits)
         head = self._on(device)
 
-        def predicted(logits: Tensor, groups: Tensor) -> Tensor:
+        def predicted(logits: Tensor, groups: Tensor, *values: Tensor) -> Tensor:
             usable = logits if checked else logits.masked_fill(logits.isnan(), 0)
-            probs = head._predict(usable.to(head.columns.dtype), as_matrix(groups, num_groups))
+            usable, *features = (each.to(head.columns.dtype) for each in (usable, *values))
+            probs = head._predict(usable, as_matrix(groups, num_groups), *features)
             probs = probs.to(result_dtype(logits))
             if checked:
                 return probs
@@ -158,9 +184,9 @@ class Head(nn.Module):
         width = self._numbers_a_row(logits)
         with without_autocast(head.columns):
             if is_traced() or logits.requires_grad or logits.numel() > _SMALL_BATCH:
-                return in_blocks(predicted, logits, groups, width=width)
+                return in_blocks(predicted, logits, groups, *values, width=width)
             with torch.inference_mode():  # which makes each small operation cheaper
-                probs = in_blocks(predicted, logits, groups, width=width)
+                probs = in_blocks(predicted, logits, groups, *values, width=width)
             return probs.clone()  # an ordinary tensor, which the caller may change or train on
 
     def in_float32(self) -> Self:
@@ -181,9 +207,15 @@ class Head(nn.Module):
             head._buffers.update(_converted(head._buffers, None, torch.float32))
         return narrow
 
-    def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
+    def confidence(
+        self, logits: Tensor, groups: Tensor | None = None, *, features: Any = None
+    ) -> Tensor:
         """The probabilities of label 1, of the model's predicted class, or of each label."""
-        return self(logits, groups)
+        return self(logits, groups, **self._given(features))
+
+    def _given(self, features: Any = None) -> dict[str, Any]:
+        """The keyword, if this head reads it: a user's own methods may not take it."""
+        return {"features": features} if self.uses_features else {}
 
     def save(self, path: str | os.PathLike[str], *, groups: Groups | None = None) -> None:
         """Write one safetensors file for :func:`torchmc.load`, with ``groups`` if given."""
@@ -202,6 +234,7 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
+        """A head that reads features gets their ``(N, C)`` values too."""
         raise NotImplementedError
 
     @classmethod
@@ -284,7 +317,14 @@ class Head(nn.Module):
 
         return super()._apply(move_only, recurse)
 
+    def _save_to_state_dict(self, destination: Tables, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (encoding := vars(self).get("encoding")) is not None:
+            destination[prefix + "encoding"] = encoding.as_table()
+
     def _load_from_state_dict(self, state_dict: Tables, prefix: str, *args: Any) -> None:
+        if self.uses_features and prefix + "encoding" in state_dict:
+            self.encoding = Encoding.from_table(state_dict.pop(prefix + "encoding"))
         if prefix + "columns" in state_dict:
             for name in self.later_tables:
                 state_dict.setdefault(prefix + name, state_dict[prefix + "columns"][:0])
@@ -313,31 +353,54 @@ def fit_together(
     weight: ArrayLike = None,
     count: ArrayLike = None,
     cluster: ArrayLike = None,
+    features: Any = None,
 ) -> None:
     """Fit every head in place, those of one kind as a batch. An error changes none of them."""
+    _check_features(heads, features)
     batches: dict[object, list[Head]] = {}
     for head in heads:
-        batches.setdefault((type(head), head._batch_key()), []).append(head)
+        batches.setdefault((type(head), head._batch_key(), _kept(head)), []).append(head)
     with torch.inference_mode():
         logits = as_tensor(logits, "logits")
         logits, solved = logits.to(working_device(logits.device)), []
-        readings: dict[object, LogitRows] = {}
+        given = Batch(logits, target, groups, weight, count, cluster, features)
+        readings: dict[object, tuple[LogitRows, Encoding | None]] = {}
         for batch in batches.values():
             first = batch[0]
-            if (reading := (type(first)._read_rows, first.uses_groups)) not in readings:
-                used = groups if first.uses_groups else None
-                given = Batch(logits, target, used, weight, count, cluster)
-                given = sampled(given)[0] if is_dense(logits) else given
-                readings[reading] = read_labelled(first._read_rows, given)
-            rows = readings[reading]
-            tables = first._solve_batch(batch, rows)
-            solved += [(*pair, rows) for pair in zip(batch, tables, strict=True)]
+            reading = type(first)._read_rows, first.uses_groups, _kept(first)
+            if reading not in readings:
+                readings[reading] = _read(first, given)
+            tables = first._solve_batch(batch, readings[reading][0])
+            solved += [(*pair, *readings[reading]) for pair in zip(batch, tables, strict=True)]
     # Tables made in inference mode could not be trained through or loaded into later.
     with torch.inference_mode(False), torch.no_grad():
-        for head, fitted, rows in solved:
+        for head, fitted, rows, encoding in solved:
             if head.is_fitted:  # these described the earlier fit
                 head.groups, head.metadata = None, {}
             head._store(fitted, rows)
+            head.encoding = encoding
+
+
+def _check_features(heads: Sequence[Head], features: Any) -> None:
+    readers = [head for head in heads if head.uses_features]
+    if readers and features is None:
+        raise ValueError(f"{readers[0]!r} needs features=: a table, or (N, D) embeddings")
+    if not readers and features is not None:
+        raise ValueError(f"{heads[0]!r} reads no features; FeatureCorrection() does")
+
+
+def _kept(head: Head) -> frozenset[str] | None:
+    """The columns that it reads whatever they look like; None if it reads no features."""
+    names = (name for part in head.modules() for name in getattr(part, "keep", ()))
+    return frozenset(names) if head.uses_features else None
+
+
+def _read(head: Head, given: Batch) -> tuple[LogitRows, Encoding | None]:
+    batch = given._replace(groups=given.groups if head.uses_groups else None, features=None)
+    if (keep := _kept(head)) is None:
+        batch = sampled(batch)[0] if is_dense(batch.logits) else batch
+        return read_labelled(head._read_rows, batch), None
+    return with_features(head._read_rows, batch._replace(features=given.features), keep)
 
 
 def load(path: str | os.PathLike[str]) -> Head:

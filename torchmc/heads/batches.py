@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +14,23 @@ from torchmc.heads.base import Head
 from torchmc.heads.storage import is_built_in
 
 
-def scored_by(task: Task, head: Head, logits: Tensor, groups: Tensor) -> Tensor:
+def scored_by(
+    task: Task, head: Head, logits: Tensor, groups: Tensor, features: Any = None
+) -> Tensor:
     """The head's probabilities of what the task scores."""
-    return head(logits, groups) if task.output else head.confidence(logits, groups)
+    return (head if task.output else head.confidence)(logits, groups, **head._given(features))
 
 
-def predict_together(heads: Sequence[Head], logits: Tensor, groups: Tensor) -> Tensor:
+def predict_together(
+    heads: Sequence[Head], logits: Tensor, groups: Tensor, features: Any = None
+) -> Tensor:
     """``(H, N)`` float64 ``confidence`` of the heads, for checked logits and boolean groups."""
     found: dict[int, Tensor] = {}
     batches: dict[object, list[int]] = {}
     for place, head in enumerate(heads):
         # A user's head may predict in any way.
-        if not all(is_built_in(type(part)) for part in head.modules()):
-            found[place] = head.confidence(logits.double(), groups)
+        if head.uses_features or not all(is_built_in(type(part)) for part in head.modules()):
+            found[place] = head.confidence(logits.double(), groups, **head._given(features))
             continue
         if head.uses_groups:
             shaped_groups(groups, logits.shape[0], head.num_groups, logits.device)

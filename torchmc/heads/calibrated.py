@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torchmc.heads.base import Head
 from torchmc.heads.provenance import has_other_weights, with_wrapper
+from torchmc.heads.tapping import FEATURES_FROM, Tap, for_the_model
 
 
 class Calibrated(nn.Module):
@@ -14,6 +15,9 @@ class Calibrated(nn.Module):
 
     The model returns logits, or a mapping with ``"logits"`` as transformers models do. It is put
     in eval mode, in which the head was fitted.
+
+    A head that reads features gets ``features=``, or else the output of the submodule ``features``,
+    whose name a head from the callback knows.
 
     A head from the callback knows the weights that it was fitted on, and refuses a model with
     others unless ``check_weights`` is false. Around a sharded model, build it on every rank.
@@ -24,7 +28,14 @@ class Calibrated(nn.Module):
     tensor([0.5000, 0.8808])
     """
 
-    def __init__(self, model: nn.Module, head: Head, *, check_weights: bool = True) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        head: Head,
+        *,
+        check_weights: bool = True,
+        features: str | None = None,
+    ) -> None:
         super().__init__()
         if check_weights and isinstance(head, Head) and has_other_weights(head, model):
             raise RuntimeError(
@@ -34,8 +45,26 @@ class Calibrated(nn.Module):
             )
         self.model = with_wrapper(model)
         self.head = head
+        self.uses_features = getattr(head, "uses_features", False)
+        self.tapped = features or (head.metadata.get(FEATURES_FROM) if self.uses_features else None)
+        if self.tapped:
+            if not self.uses_features:
+                raise ValueError(f"{head!r} reads no features; FeatureCorrection() does")
+            Tap(self.model, self.tapped).close()  # which refuses an unknown name
         self.eval()
 
     def forward(self, *inputs: Any, groups: Tensor | None = None, **named_inputs: Any) -> Tensor:
-        output = self.model(*inputs, **named_inputs)
-        return self.head(output["logits"] if isinstance(output, Mapping) else output, groups)
+        if not self.uses_features:
+            return self.head(_logits(self.model(*inputs, **named_inputs)), groups)
+        if self.tapped:
+            with Tap(self.model, self.tapped) as tap:
+                output = self.model(*inputs, **named_inputs)
+            return self.head(_logits(output), groups, features=tap.take())
+        own = for_the_model(self.model, named_inputs, len(inputs))
+        is_alone = not inputs and list(own) == ["features"]
+        output = self.model(*own.values()) if is_alone else self.model(*inputs, **own)
+        return self.head(_logits(output), groups, features=named_inputs.get("features"))
+
+
+def _logits(output: Any) -> Tensor:
+    return output["logits"] if isinstance(output, Mapping) else output

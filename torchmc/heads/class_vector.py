@@ -1,7 +1,7 @@
 """What heads share that give a probability for every class."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ class ClassVector(Head):
     task: ClassVar[Task] = TOP_LABEL
     other_tasks = TOP_LABEL, MULTICLASS
 
-    def confidence(self, logits: Tensor, groups: Tensor | None = None) -> Tensor:
+    def confidence(
+        self, logits: Tensor, groups: Tensor | None = None, *, features: Any = None
+    ) -> Tensor:
         self._check_ready(logits)
         if is_dense(logits):
             return self._densely(self.confidence, logits, groups)

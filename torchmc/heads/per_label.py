@@ -42,6 +42,7 @@ class PerLabel(Head):
             raise TypeError(f"PerLabel wraps a binary head, such as GroupSplines(), not {head!r}")
         super().__init__(head=head)
         self.uses_groups, self.smooth = head.uses_groups, head.smooth
+        self.uses_features = head.uses_features
 
     @property
     def num_classes(self) -> int:
@@ -77,7 +78,7 @@ class PerLabel(Head):
         named = {f"{whose}_{name}": table for whose in fits for name, table in fits[whose].items()}
         return {"labels": rows.weight_or_ones().new_zeros(labels), **named}
 
-    def _predict(self, logits: Tensor, groups: Tensor) -> Tensor:
+    def _predict(self, logits: Tensor, groups: Tensor, *values: Tensor) -> Tensor:
         fits: dict[str, Any] = {}
         for key, table in self._buffers.items():
             whose, _, name = key.partition("_")
@@ -85,10 +86,12 @@ class PerLabel(Head):
         if "all" in fits:
             return self.head._with_tables(fits["all"])._predict_labels(logits, groups)
         each = (self.head._with_tables(fits[str(label)]) for label in range(self.num_classes))
-        return torch.stack([x._predict(logits[:, n], groups) for n, x in enumerate(each)], 1)
+        return torch.stack(
+            [x._predict(logits[:, n], groups, *values) for n, x in enumerate(each)], 1
+        )
 
     def _numbers_a_row(self, logits: Tensor) -> int:
-        return 16 * logits.shape[1] + self.num_groups
+        return 16 * logits.shape[1] + self.num_groups + 1024 * self.uses_features
 
     def _store(self, tables: Tables, rows: LogitRows) -> None:
         self._name_tables(list(tables))
@@ -97,7 +100,7 @@ class PerLabel(Head):
     def _load_from_state_dict(self, state_dict: Tables, prefix: str, *args: Any) -> None:
         if prefix + "labels" in state_dict:
             names = (key.removeprefix(prefix) for key in state_dict if key.startswith(prefix))
-            self._name_tables([name for name in names if "." not in name])
+            self._name_tables([name for name in names if "." not in name and name != "encoding"])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _name_tables(self, names: list[str]) -> None:

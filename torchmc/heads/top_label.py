@@ -13,6 +13,7 @@ from torchmc._inputs.classes import as_class_logits, top_logit
 from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import BINARY, TOP_LABEL
 from torchmc._ops.policy import has_float64
+from torchmc.groups.encoding import Encoded, Encoding
 from torchmc.heads.base import Head, Tables
 
 
@@ -36,6 +37,15 @@ class TopLabel(Head):
             raise TypeError(f"TopLabel wraps a binary head, such as GroupSplines(), not {head!r}")
         super().__init__(head=head)
         self.uses_groups, self.smooth = head.uses_groups, head.smooth
+        self.uses_features = head.uses_features
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.head.encoding
+
+    @encoding.setter
+    def encoding(self, encoding: Encoding | None) -> None:
+        self.head.encoding = encoding
 
     @property
     def is_fitted(self) -> bool:
@@ -45,10 +55,11 @@ class TopLabel(Head):
     def num_groups(self) -> int:
         return self.head.num_groups
 
-    def _forward(self, logits: Tensor, groups: Tensor | None) -> Tensor:
+    def _forward(self, logits: Tensor, groups: Tensor | None, *values: Tensor) -> Tensor:
         # In float64, so that runtimes agree on which side of a bin's edge a row falls.
         dtype = self.head.columns.dtype if has_float64(logits.device) else torch.float32
-        return self.head(top_logit(as_class_logits(logits), dtype), groups).to(result_dtype(logits))
+        top, named = top_logit(as_class_logits(logits), dtype), self._given(*map(Encoded, values))
+        return self.head(top, groups, **named).to(result_dtype(logits))
 
     def _read_logits(self, logits: Tensor) -> Tensor:
         return top_logit(as_class_logits(logits), torch.float64)

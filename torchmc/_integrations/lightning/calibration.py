@@ -30,7 +30,8 @@ from torchmc._workflow.collecting import Collector, Epoch, MetricCollector, Read
 from torchmc._workflow.leaks.training_rows import TrainingRows, last_fit
 from torchmc._workflow.outputs import Outputs, join
 from torchmc._workflow.relay import Relay
-from torchmc.heads import Head, provenance
+from torchmc.heads import FeatureCorrection, Head, provenance
+from torchmc.heads.tapping import FEATURES_FROM, Tap
 
 
 @dataclass
@@ -53,7 +54,7 @@ class CalibrationCallback(Callback):
 
     The model is read, never changed. If its step returns ``{"logits", "target", "groups"}`` (and
     perhaps ``"weight"``), those are used; otherwise it runs again on a batch ``(x, y, groups)``.
-    ``"count"`` and ``"cluster"`` may be keys of the batch or of what the step returns.
+    ``"count"``, ``"cluster"`` and ``"features"`` may be keys of the batch or of that result.
     ``logits`` are ``(N,)``, ``(N, K)`` or dense, ``(N, K, d1, ...)``, and ``groups`` is ``(N, G)``
     membership or ``(N,)`` integer ids.
 
@@ -61,6 +62,8 @@ class CalibrationCallback(Callback):
         head: What :meth:`calibrate` fits a copy of, or a list to select from on validation rows.
             The default is the task's. A head that is fitted already is used as it is until then.
         group_names: One name for each of the G groups.
+        features: The submodule whose output the head reads. The default head is then
+            ``FeatureCorrection()``.
         task: As in :func:`torchmc.audit`. The default is the head's, or else by the logits' shape.
         output_names: One name for each class or label.
         ignore_index: A label that is left out, as -100 always is.
@@ -92,7 +95,8 @@ class CalibrationCallback(Callback):
         self,
         head: Head | Sequence[Head] | None = None,
         *,
-        group_names: Sequence[str],
+        group_names: Sequence[str] = (),
+        features: str | None = None,
         task: TaskName | None = None,
         output_names: Sequence[str] | None = None,
         ignore_index: int = IGNORED,
@@ -109,7 +113,9 @@ class CalibrationCallback(Callback):
         self.output_names, self.ignore_index = output_names, ignore_index
         self._settings = Settings(alpha, tolerance, simulations, seed)
         self._named_task = named = task_named(task)
-        self._heads = [fitting.adapted(each, named or each.task) for each in _candidates(head)]
+        candidates = _candidates(head, features)
+        self._heads = [fitting.adapted(each, named or each.task) for each in candidates]
+        self.features = features
         self._read = Reader(extract, len(self.group_names))
         self._reporter = Reporter(self.group_names, name)
         identity = hashlib.sha256(repr((self._heads, self.group_names)).encode()).hexdigest()
@@ -244,11 +250,22 @@ class CalibrationCallback(Callback):
         self._undo(trainer)
 
     def _undo(self, trainer: Trainer) -> None:
+        self._read_features(trainer.lightning_module, [])
         if self._holdout is not None:
             self._holdout.unmute(trainer)
         if self._calibrated_step is not None:
             self._calibrated_step.remove()
             self._calibrated_step = None
+
+    def _read_features(self, module: LightningModule, heads: Sequence[Head | None]) -> None:
+        """From now on, if one of these heads needs them."""
+        read, readers = self._read, [head for head in heads if head and head.uses_features]
+        if read.tap is not None:
+            read.tap.close()
+        read.has_features = any(head and head.uses_features for head in (self.head, *self._heads))
+        read.wants_features, read.tap = bool(readers), None
+        if readers and (name := self.features or readers[0].metadata.get(FEATURES_FROM)):
+            read.tap = Tap(module, name)
 
     def _leave(self, trainer: Trainer) -> None:
         mlflow_keys.stop_renaming(trainer)
@@ -284,6 +301,7 @@ class CalibrationCallback(Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._epoch = None
+        self._read_features(pl_module, self._heads if self._holdout else [])
         if self._holdout is not None:
             self._holdout.check_complete(trainer)
             self._holdout.check_unseen(trainer)
@@ -298,6 +316,7 @@ class CalibrationCallback(Callback):
         self._results.audits = {}
         if self.head is not None:
             provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
+        self._read_features(pl_module, [self.head])
         self._start(trainer, trainer.test_dataloaders, Collector)
 
     def _start(self, trainer: Trainer, loaders: Any, kind: type[Collector]) -> None:
@@ -394,7 +413,11 @@ class CalibrationCallback(Callback):
             weights = holdout.steady_weights(pl_module)
             rows = join([each.merge(shards) for each, shards in gathered], len(self.group_names))
             task = task_of(rows.logits, self._task)
-            head, selection = fitting.fit(self._heads, task, rows, results.validation)
+            # A head that reads features has no form of its own for many classes.
+            heads = [fitting.adapted(x, task) if x.uses_features else x for x in self._heads]
+            head, selection = fitting.fit(heads, task, rows, results.validation)
+            if head.uses_features and self._read.tap is not None:
+                head.metadata[FEATURES_FROM] = self._read.tap.name
             provenance.stamp(head, weights, self.group_names)
             scalars = {self._reporter.tag("calibration/rows"): float(rows.observations())}
             for kind, errors in fitting.errors(rows, task, head).items():
@@ -419,6 +442,7 @@ class CalibrationCallback(Callback):
         if sum(each.predict for each in _of(trainer)) > 1:
             raise ValueError("Only one CalibrationCallback of a Trainer can have predict=True.")
         provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
+        self._read_features(pl_module, [self.head])
         self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read, self._task)
 
     # Checkpoints
@@ -469,12 +493,14 @@ def _checked(group_names: Sequence[str]) -> list[str]:
     return names
 
 
-def _candidates(head: Head | Sequence[Head] | None) -> list[Head]:
+def _candidates(head: Head | Sequence[Head] | None, features: str | None) -> list[Head]:
     if head is None:
-        return []
+        return [FeatureCorrection()] if features else []
     heads = list(head) if isinstance(head, Sequence) else [head]
     if not heads or not all(isinstance(each, Head) for each in heads):
         raise TypeError(
             f"head must be a head, such as GroupSplines(), or a list of heads; got {head!r}."
         )
+    if features and not any(each.uses_features for each in heads):
+        raise ValueError(f"{heads[0]!r} reads no features; FeatureCorrection() does.")
     return heads

@@ -28,9 +28,9 @@ def calibrate_predictions(
     @functools.wraps(step)
     def calibrated_step(batch: Any, *indices: int) -> Any:
         outputs = step(batch, *indices) if has_own_step else None
-        logits, _, groups, *_ = read(module, batch, outputs, labelled=False)
+        logits, _, groups, *_, features = read(module, batch, outputs, labelled=False)
         logits = in_standard_form(Batch(logits.to(device)), task, IGNORED).logits
-        probs = head(logits, membership(groups, logits, read.num_groups))
+        probs = head(logits, membership(groups, logits, read.num_groups), **head._given(features))
         return {**outputs, "probs": probs} if isinstance(outputs, Mapping) else probs
 
     return Override(module, "predict_step", calibrated_step)

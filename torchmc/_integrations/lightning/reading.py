@@ -9,7 +9,10 @@ from torch import Tensor
 from torchmc._inputs.arguments import as_tensor
 from torchmc._inputs.batch import Batch
 from torchmc._inputs.clusters import cluster_keys
+from torchmc.groups.encoding import is_table
+from torchmc.groups.table import Table
 from torchmc.heads.provenance import gathered
+from torchmc.heads.tapping import Tap, for_the_model
 
 Extract = Callable[[Any, Any, Any], Any]
 
@@ -22,19 +25,27 @@ _FORMS = (
 
 
 class Reader:
-    """Turns ``(module, batch, outputs)`` into a :class:`Batch` of detached copies."""
+    """Turns ``(module, batch, outputs)`` into a :class:`Batch` of detached copies.
+
+    Attributes:
+        has_features: The head reads some, so that a ``"features"`` key is meant for it.
+        wants_features: They are needed in this pass.
+        tap: Where they come from, if not from that key.
+    """
 
     def __init__(self, extract: Extract | None, num_groups: int) -> None:
         self.extract = extract
         self.num_groups = num_groups
+        self.has_features = self.wants_features = False
+        self.tap: Tap | None = None
 
     def __call__(
         self, module: LightningModule, batch: Any, outputs: Any, *, labelled: bool = True
     ) -> Batch:
         found = self._find(module, batch, outputs, labelled)
         needed = {"logits": True, "target": labelled, "groups": self.num_groups > 0}
-        fields = {}
-        for name in Batch._fields:
+        fields = {"features": self._features(found, batch)} if self.wants_features else {}
+        for name in Batch._fields[:-1]:
             value = found.get(name)
             if value is None and needed.get(name):
                 raise ValueError(f"CalibrationCallback found no {name} for this batch. {_FORMS}")
@@ -44,6 +55,21 @@ class Reader:
                 is_plain = isinstance(value, Tensor) and not value.requires_grad
                 fields[name] = (value if is_plain else as_tensor(value, name)).clone()
         return Batch(**_aligned(fields))
+
+    def _features(self, found: Mapping[str, Any], batch: Any) -> Any:
+        if self.tap is not None:
+            return gathered(self.tap.take())
+        features = found.get(
+            "features", batch.get("features") if isinstance(batch, Mapping) else None
+        )
+        if features is None:
+            raise ValueError(
+                "The head reads features, and CalibrationCallback found none. Put a 'features' key "
+                "in the batch or in what the step returns, or pass features='a submodule's name'."
+            )
+        if is_table(features):
+            return Table(features)
+        return as_tensor(gathered(features), "features").clone()
 
     def _find(
         self, module: LightningModule, batch: Any, outputs: Any, labelled: bool
@@ -59,6 +85,7 @@ class Reader:
         inputs, found = self._split(batch, labelled)
         found.update(given)
         if "logits" not in found:
+            inputs = for_the_model(module, inputs) if self.has_features else inputs
             found["logits"] = _run(module, inputs)
         return found
 
@@ -67,7 +94,7 @@ class Reader:
         if isinstance(batch, Mapping):
             inputs = dict(batch)
             labels = [inputs.pop(key) for key in _LABEL_KEYS if key in inputs]
-            found = {name: inputs.pop(name, None) for name in Batch._fields[2:]}
+            found = {name: inputs.pop(name, None) for name in Batch._fields[2:-1]}
             return inputs, {**found, "target": labels[0] if labels else None}
         x, *rest = batch if isinstance(batch, list | tuple) else [batch]
         if len(rest) > 2:
@@ -84,7 +111,7 @@ def _named(extracted: Any) -> Mapping[str, Any]:
     if not isinstance(extracted, list | tuple) or len(extracted) not in (3, 4):
         raise ValueError(
             "extract must return (logits, target, groups), (logits, target, groups, weight) "
-            "or a dict with those keys, and perhaps count and cluster."
+            "or a dict with those keys, and perhaps count, cluster and features."
         )
     return dict(zip(Batch._fields, extracted, strict=False))
 
@@ -105,7 +132,7 @@ def _run(module: LightningModule, inputs: dict[str, Any]) -> Any:
     return logits
 
 
-def _aligned(fields: dict[str, Tensor]) -> dict[str, Tensor]:
+def _aligned(fields: dict[str, Any]) -> dict[str, Any]:
     """Check that all fields have the same rows, which joining batches would hide."""
     lengths = {name: value.shape[0] if value.ndim else 1 for name, value in fields.items()}
     rows = lengths.get("target", lengths.get("groups", lengths["logits"]))

@@ -106,7 +106,7 @@ class Shrinkage:
         for _ in range(self.rounds):
             mean = (root.mT @ (root @ pull)).view_as(precision)
             variance = torch.linalg.vecdot(root, root, dim=-2).view_as(precision)
-            precision = self._reconsidered(precision, mean, variance)
+            precision = self.reconsidered(precision, mean, variance)
             root = self.covariance_root(hessian, precision)
         torch.where(taken[:, None, None], precision, self.precision, out=self.precision)
         return (root.mT @ (root @ pull)).flatten(1)
@@ -119,7 +119,7 @@ class Shrinkage:
         factor = torch.linalg.cholesky_ex(total).L
         return torch.linalg.solve_triangular(factor, self._identity, upper=False)
 
-    def _reconsidered(self, precision: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def reconsidered(self, precision: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Prior precisions, from each coefficient's posterior mean and variance under the last.
 
         With its own prior taken away, the data give a coefficient information i and pull h. A

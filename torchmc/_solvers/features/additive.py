@@ -1,0 +1,267 @@
+"""One shrunken curve, or set of levels, for each feature, added to the logit.
+
+The terms are fitted jointly, by Newton's method. Levels too rare for a term of their own have a
+diagonal Hessian, and take their steps in turn. How far to trust each feature is estimated as it is
+for the groups of ``GroupSplines``.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+
+from torchmc._inputs.rows import LogitRows
+from torchmc._ops.cells import add_cell_sums
+from torchmc._ops.policy import HOST, allocate, moved, product_dtype, row_blocks
+from torchmc._solvers.features.inputs import Reading
+from torchmc._solvers.features.terms import MOST_IN_A_SET, Sets, Terms, design
+from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
+
+BELIEF = Belief((0.03, 0.03, 0.03), overall=1.5, between_kinds=0.3, between_groups=0.7)
+LEVEL_BELIEF = Belief((0.05, 0.05, 0.05), overall=1.5, between_kinds=0.5, between_groups=0.3)
+STRAIGHT_SCALE = 4.0
+ZS = 1
+MOST_STEPS, _ROUNDS = 12, 2
+_SETTLED = 1e-4  # a fall in the loss, as a share of it
+_HESSIAN_ROWS = 2**14
+_HALVINGS = 10
+
+
+class Additive(NamedTuple):
+    """``(P + 1,)`` coefficients, of the terms and then of 1; and each level's own effect."""
+
+    coefficients: Tensor
+    level_effect: Tensor
+
+
+class AdditiveFit:
+    """
+    Args:
+        rows: Shuffled, and with weights that count observations.
+        fold: ``(N,)`` each row's.
+    """
+
+    def __init__(
+        self,
+        rows: LogitRows,
+        fold: Tensor,
+        folds: int,
+        inputs: Tensor,
+        reading: Reading,
+        terms: Terms,
+        sets: Sets,
+    ) -> None:
+        self.target, self.weight = rows.target, rows.weight_or_ones()
+        self.logits, self.fold, self.folds = rows.logits.clone(), fold, folds
+        self.inputs, self.terms = inputs, terms
+        self.coefficients = self.logits.new_zeros(len(terms.source) + 1)
+        self.level_effect = torch.zeros_like(reading.level_score)
+        self.grams = self._grams()
+        self.prior = _TermPrior(self.grams.sum(0), *sets)
+        has_term = torch.zeros_like(self.level_effect, dtype=torch.bool)
+        has_term[terms.start[len(terms.slope) :].long()] = True
+        rare = (
+            _RareLevels(column, has_term)
+            for column in inputs[len(inputs) - len(reading.read_levels) :]
+        )
+        self.rare = [levels for levels in rare if len(levels.numbers) > 1]
+
+    def solve(self, after_step: Callable[[], object]) -> Additive:
+        for step in range(MOST_STEPS):
+            if step:
+                self.grams = self._grams()
+            gain = self._step_terms()
+            for levels in self.rare:
+                gain = gain + self._step_levels(levels)
+            after_step()
+            AdditiveFit.steps = step
+            if step and gain < _SETTLED:
+                break
+        for levels in self.rare:
+            self.level_effect[levels.numbers] = levels.effect
+        return Additive(self.coefficients, self.level_effect)
+
+    def without_each_fold(self) -> Tensor:
+        """``(folds, N)`` float32 logits, had each fold been left out of the fit.
+
+        At the minimum all gradients sum to zero, so one Newton step undoes a fold's.
+        """
+        residual, curvature = self._slopes(slice(None))
+        number = torch.arange(self.folds, device=self.fold.device)[:, None]
+        pulls = residual.new_zeros(self.folds, len(self.coefficients))
+        for block, terms in self._designs():
+            own = residual[block] * (self.fold[block] == number)
+            pulls[:, :-1] += own.to(terms) @ terms.T
+            pulls[:, -1] += own.sum(1)
+        others = self._hessian(self.grams.sum(0)) - self.grams
+        moves = self.prior.solved(others, pulls)
+        logits = self.logits.float() - self._sums(moves).float()
+        for levels in self.rare:
+            cell, size = levels.cell.long(), len(levels.numbers) + 1
+            pull, own = add_cell_sums(
+                residual.new_zeros(2, self.folds * size),
+                cell + self.fold.long() * size,
+                torch.stack([residual, curvature]),
+            ).unflatten(1, (self.folds, size))[..., :-1]
+            move = pull / (own.sum(0) - own + levels.prior.precision.flatten())
+            logits -= pad(move, (0, 1)).float()[:, cell]
+        return logits
+
+    def _slopes(self, block: slice) -> tuple[Tensor, Tensor]:
+        probs, weight = self.logits[block].sigmoid(), self.weight[block]
+        return weight * (self.target[block] - probs), weight * probs * (1 - probs)
+
+    def _designs(self, rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        size, dtype = rows or len(self.logits), product_dtype(self.inputs.device)
+        for block in row_blocks(size, len(self.terms.source), self.inputs.device):
+            yield block, design(self.inputs[:, block], self.terms).to(dtype)
+
+    def _sums(self, coefficients: Tensor) -> Tensor:
+        """``(B, N)`` for ``(B, P + 1)``."""
+        sums = allocate(coefficients, len(coefficients), len(self.logits))
+        for block, terms in self._designs():
+            sums[:, block] = coefficients[:, :-1].to(terms) @ terms
+        return sums.add_(coefficients[:, -1:])
+
+    def _grams(self) -> Tensor:
+        """``(folds, P + 1, P + 1)`` Hessians, estimated from the first rows if there are many."""
+        count = len(self.coefficients)
+        some = slice(max(_HESSIAN_ROWS, 8 * count))
+        curvature, fold = self._slopes(some)[1], self.fold[some]
+        grams = curvature.new_empty(self.folds, count, count)
+        for number in range(self.folds):
+            own = (fold == number).nonzero()[:, 0]
+            terms = pad(design(self.inputs[:, own], self.terms), (0, 0, 0, 1), value=1)
+            terms = terms.to(product_dtype(terms.device)).mul_(curvature[own].sqrt().float())
+            grams[number] = terms @ terms.T
+        self.is_sampled = len(fold) < len(self.fold)
+        return grams * (self._slopes(slice(None))[1].sum() / curvature.sum().clamp(min=1e-300))
+
+    def _hessian(self, gram: Tensor) -> Tensor:
+        """A term whose few rows the sample has missed gets their curvature back."""
+        missed = (self.diagonal - 1.2 * gram.diagonal()).clamp(min=0)
+        return gram + (missed + 1e-6 * gram.diagonal()).diag()
+
+    def _step_terms(self) -> Tensor:
+        residual, curvature = self._slopes(slice(None))
+        sums = residual.new_zeros(2, len(self.coefficients) - 1)
+        for block, terms in self._designs():
+            sums[0] += terms @ residual[block].to(terms)
+            if self.is_sampled:
+                sums[1] += terms.square_() @ curvature[block].to(terms)
+        self.diagonal = pad(sums[1], (0, 1))
+        gradient = torch.cat([sums[0], residual.sum()[None]])
+        hessian = self._hessian(self.grams.sum(0))
+        goal = self.prior.best(hessian, gradient + hessian @ self.coefficients)
+        move = goal - self.coefficients
+        share, gain = self._go(
+            self._sums(move[None])[0], *self.prior.along(self.coefficients, move)
+        )
+        self.coefficients += share * move
+        return gain
+
+    def _step_levels(self, levels: "_RareLevels") -> Tensor:
+        cell = levels.cell.long()
+        sums = self.logits.new_zeros(2, len(levels.numbers) + 1)
+        pull, curvature = add_cell_sums(sums, cell, torch.stack(self._slopes(slice(None))))[:, :-1]
+        pull = pull + curvature * levels.effect
+        prior = levels.prior
+        for _ in range(2 * _ROUNDS):
+            variance = 1 / (curvature.view_as(prior.precision) + prior.precision)
+            prior.precision = prior.reconsidered(
+                prior.precision, pull[:, None] * variance, variance
+            )
+        precision = prior.precision.flatten()
+        move = pull / (curvature + precision) - levels.effect
+        penalty = (precision * move) @ levels.effect, (precision * move) @ move
+        share, gain = self._go(pad(move, (0, 1))[cell], *penalty)
+        levels.effect += share * move
+        return gain
+
+    def _go(self, move: Tensor, slope: Tensor, bend: Tensor) -> tuple[Tensor, Tensor]:
+        """Take the best share of a ``move`` in the logits, along which the penalty has this slope
+        and second derivative. Returns that share, and the share of the loss that it saved.
+        """
+        shares = pad(0.5 ** torch.arange(_HALVINGS, device=move.device).double(), (1, 0))
+        losses = shares * slope + shares.square() * bend / 2
+        for block in row_blocks(len(move), 4 * len(shares), move.device):
+            logits = torch.addcmul(self.logits[block], shares[:, None], move[block]).float()
+            each = softplus(logits).sub_(logits.mul_(self.target[block].float()))
+            losses += each.double() @ self.weight[block]
+        least, best = losses.nan_to_num(torch.inf).min(0, keepdim=True)
+        self.logits.addcmul_(shares[best], move)
+        return shares[best], 1 - least / losses[0]
+
+
+class _RareLevels:
+    """Those of one column that have rows and no term; ``cell`` is each row's, or one past them."""
+
+    def __init__(self, column: Tensor, has_term: Tensor) -> None:
+        level = column.long()
+        is_rare = torch.zeros_like(has_term).index_fill_(0, level, True) & ~has_term
+        self.numbers = is_rare.nonzero()[:, 0]
+        self.cell = (is_rare.cumsum(0) - 1).where(is_rare, len(self.numbers)).int()[level]
+        self.effect = torch.zeros_like(self.numbers, dtype=torch.float64)
+        ones = torch.ones_like(self.effect)[None]
+        if len(self.numbers):
+            self.prior = Shrinkage(on_a_grid(LEVEL_BELIEF, ones[:, :1]), ones, False)
+
+
+class _TermPrior:
+    """Each set of terms is turned to its principal directions, which are then to :class:`Shrinkage`
+    what a group's level, slope and bends are. A long set is cut into several.
+    """
+
+    def __init__(self, gram: Tensor, sizes: list[int], straight: int) -> None:
+        device, gram = gram.device, gram.to(HOST)
+        ends = torch.tensor([0, *sizes], device=HOST).cumsum(0).tolist()
+        turns = [
+            torch.linalg.eigh(gram[first:last, first:last]).eigenvectors.flip(1)
+            for first, last in pairwise(ends)
+        ]
+        parts = [
+            part for size in sizes for part in torch.arange(size, device=HOST).split(MOST_IN_A_SET)
+        ]
+        slot = torch.cat([n * MOST_IN_A_SET + part % MOST_IN_A_SET for n, part in enumerate(parts)])
+        turn = torch.block_diag(*turns, gram.new_ones(1, 1))
+        turn[:straight] *= STRAIGHT_SCALE
+        if straight:
+            turn[straight : straight + sizes[1], straight] *= ZS
+        self.turn, self.back, self.slot = moved(
+            device, turn, turn.T / turn.square().sum(0)[:, None], slot
+        )
+        ones = self.turn.new_ones(1, MOST_IN_A_SET)
+        self.shrinkage = Shrinkage(on_a_grid(BELIEF, ones), ones.new_ones(1, len(parts)), False)
+
+    def _precision(self) -> Tensor:
+        return pad(self.shrinkage.precision.flatten()[self.slot], (0, 1), value=1.0)
+
+    def best(self, hessian: Tensor, pull: Tensor) -> Tensor:
+        """The posterior mean, after reconsidering the prior."""
+        hessian, pull, prior = self.turn.T @ hessian @ self.turn, pull @ self.turn, self.shrinkage
+        for _ in range(_ROUNDS):
+            factor = torch.linalg.cholesky_ex(hessian + self._precision().diag()).L
+            covariance = torch.cholesky_inverse(factor)
+            mean, variance = torch.zeros_like(prior.precision), 1 / prior.precision
+            mean.view(-1)[self.slot] = (covariance @ pull)[:-1]
+            variance.view(-1)[self.slot] = covariance.diagonal()[:-1]
+            prior.precision = prior.reconsidered(prior.precision, mean, variance)
+        return self.turn @ self._turned_solution(hessian, pull)
+
+    def solved(self, hessians: Tensor, pulls: Tensor) -> Tensor:
+        """``(B, P + 1)`` under the prior as it is."""
+        penalty = self.back.T * self._precision() @ self.back
+        factor = torch.linalg.cholesky_ex(hessians + penalty).L
+        return torch.cholesky_solve(pulls[..., None], factor)[..., 0]
+
+    def _turned_solution(self, hessian: Tensor, pull: Tensor) -> Tensor:
+        factor = torch.linalg.cholesky_ex(hessian + self._precision().diag()).L
+        return torch.cholesky_solve(pull[..., None], factor)[..., 0]
+
+    def along(self, point: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
+        """The penalty's slope and second derivative."""
+        point, move = self.back @ point, self.back @ move
+        return (self._precision() * move) @ point, (self._precision() * move) @ move
