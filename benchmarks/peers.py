@@ -22,15 +22,12 @@ def fit_mcgrad(
     from mcgrad.methods import MCGrad
 
     logging.getLogger("mcgrad").setLevel(logging.ERROR)
-    named = (
-        features.select_dtypes("category")
-        if categorical is None
-        else features
-        if categorical
-        else []
-    )
+    if categorical is None:
+        named = list(features.select_dtypes("category"))
+    else:
+        named = list(features) if categorical else []
     columns = {
-        "categorical_feature_column_names": list(named),
+        "categorical_feature_column_names": named,
         "numerical_feature_column_names": [name for name in features if name not in named],
     }
     frame = features.assign(score=probs.double().numpy(), label=target.numpy().astype(int))
@@ -38,6 +35,21 @@ def fit_mcgrad(
     return lambda probs, features: model.predict(
         features.assign(score=probs.double().numpy()), "score", **columns
     )
+
+
+def mcgrad_error(probs: Tensor, target: Tensor, features: pd.DataFrame) -> float:
+    """MCGrad's own multicalibration error, over segments of these columns."""
+    from mcgrad.metrics import MulticalibrationError
+
+    named = list(features.select_dtypes("category"))
+    frame = features.assign(score=probs.double().numpy(), label=target.numpy().astype(int))
+    return MulticalibrationError(
+        frame.astype(dict.fromkeys(named, str)),
+        "label",
+        "score",
+        categorical_segment_columns=named,
+        numerical_segment_columns=[name for name in features if name not in named],
+    ).mce
 
 
 def fit_multicalibration(

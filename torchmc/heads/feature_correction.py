@@ -8,7 +8,7 @@ from torchmc._errors.noise.model import traits_of
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import in_blocks
 from torchmc._solvers.features.additive import Additive
-from torchmc._solvers.features.correction import FOLDS, Correction, feature_logits, fit_correction
+from torchmc._solvers.features.correction import FOLDS, Blend, Correction, feature_logits, fit_correction
 from torchmc._solvers.features.effects import Effects, measure_effects, sample_of
 from torchmc._solvers.features.inputs import Reading
 from torchmc._solvers.features.network import Network
@@ -26,7 +26,7 @@ from torchmc.heads.base import Head, Tables
 from torchmc.heads.feature_effects import FeatureEffects
 from torchmc.heads.features import as_names
 
-_STAGES = Reading, Terms, Additive, Network
+_STAGES = Reading, Terms, Additive, Network, Blend
 
 
 class FeatureCorrection(Head):

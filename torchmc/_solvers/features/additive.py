@@ -20,10 +20,11 @@ from torchmc._solvers.features.inputs import Reading
 from torchmc._solvers.features.terms import MOST_IN_A_SET, Sets, Terms, design
 from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
 
-BELIEF = Belief((0.03, 0.03, 0.03), overall=1.5, between_kinds=0.3, between_groups=0.7)
-LEVEL_BELIEF = Belief((0.05, 0.05, 0.05), overall=1.5, between_kinds=0.5, between_groups=0.3)
-STRAIGHT_SCALE = 4.0
-ZS = 1
+_TERM_BELIEF = Belief((0.03, 0.03, 0.03), overall=1.5, between_kinds=0.3, between_groups=0.7)
+_LEVEL_BELIEF = Belief((0.05, 0.05, 0.05), overall=1.5, between_kinds=0.5, between_groups=0.3)
+# Prior spreads, as multiples of a ramp's: of a straight term; of the score's trend beside those,
+# which repeat much of it; and of the intercept.
+_STRAIGHT_SCALE, _SCORE_SCALE, _INTERCEPT_SCALE = 12.0, 40.0, 4.0
 MOST_STEPS, _ROUNDS = 12, 2
 _SETTLED = 1e-4  # a fall in the loss, as a share of it
 _HESSIAN_ROWS = 2**14
@@ -77,7 +78,6 @@ class AdditiveFit:
             for levels in self.rare:
                 gain = gain + self._step_levels(levels)
             after_step()
-            AdditiveFit.steps = step
             if step and gain < _SETTLED:
                 break
         for levels in self.rare:
@@ -207,7 +207,7 @@ class _RareLevels:
         self.effect = torch.zeros_like(self.numbers, dtype=torch.float64)
         ones = torch.ones_like(self.effect)[None]
         if len(self.numbers):
-            self.prior = Shrinkage(on_a_grid(LEVEL_BELIEF, ones[:, :1]), ones, False)
+            self.prior = Shrinkage(on_a_grid(_LEVEL_BELIEF, ones[:, :1]), ones, False)
 
 
 class _TermPrior:
@@ -223,21 +223,21 @@ class _TermPrior:
             for first, last in pairwise(ends)
         ]
         parts = [
-            part for size in sizes for part in torch.arange(size, device=HOST).split(MOST_IN_A_SET)
+            part for size in (*sizes, 1) for part in torch.arange(size, device=HOST).split(MOST_IN_A_SET)
         ]
         slot = torch.cat([n * MOST_IN_A_SET + part % MOST_IN_A_SET for n, part in enumerate(parts)])
-        turn = torch.block_diag(*turns, gram.new_ones(1, 1))
-        turn[:straight] *= STRAIGHT_SCALE
+        turn = torch.block_diag(*turns, gram.new_full((1, 1), _INTERCEPT_SCALE))
+        turn[:straight] *= _STRAIGHT_SCALE
         if straight:
-            turn[straight : straight + sizes[1], straight] *= ZS
+            turn[straight : straight + sizes[1], straight] *= _SCORE_SCALE
         self.turn, self.back, self.slot = moved(
             device, turn, turn.T / turn.square().sum(0)[:, None], slot
         )
         ones = self.turn.new_ones(1, MOST_IN_A_SET)
-        self.shrinkage = Shrinkage(on_a_grid(BELIEF, ones), ones.new_ones(1, len(parts)), False)
+        self.shrinkage = Shrinkage(on_a_grid(_TERM_BELIEF, ones), ones.new_ones(1, len(parts)), False)
 
     def _precision(self) -> Tensor:
-        return pad(self.shrinkage.precision.flatten()[self.slot], (0, 1), value=1.0)
+        return self.shrinkage.precision.flatten()[self.slot]
 
     def best(self, hessian: Tensor, pull: Tensor) -> Tensor:
         """The posterior mean, after reconsidering the prior."""
@@ -246,8 +246,8 @@ class _TermPrior:
             factor = torch.linalg.cholesky_ex(hessian + self._precision().diag()).L
             covariance = torch.cholesky_inverse(factor)
             mean, variance = torch.zeros_like(prior.precision), 1 / prior.precision
-            mean.view(-1)[self.slot] = (covariance @ pull)[:-1]
-            variance.view(-1)[self.slot] = covariance.diagonal()[:-1]
+            mean.view(-1)[self.slot] = covariance @ pull
+            variance.view(-1)[self.slot] = covariance.diagonal()
             prior.precision = prior.reconsidered(prior.precision, mean, variance)
         return self.turn @ self._turned_solution(hessian, pull)
 

@@ -58,7 +58,7 @@ def _sizes(rows: LogitRows, correction: Correction) -> Tensor:
     model, and shares out the network, which is linear wherever the same units are active.
     """
     assert rows.features is not None
-    reading, terms, (coefficients, level_effect), network = correction
+    reading, terms, (coefficients, level_effect), network, _ = correction
     values, member = rows.features.of(slice(None)), rows.groups.columns(reading.read_groups).T
     inputs, levels = inputs_of(rows.logits, values, member, reading)
     columns = design(inputs, terms)

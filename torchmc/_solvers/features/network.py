@@ -29,7 +29,7 @@ _BATCH, _SMALL = 256, 16_000  # past that many rows, batches grow as their root
 _STEPS_A_CHECK = 15, 40  # on few rows a pass is between these; on many, a check each quarter pass
 _PATIENCE = 8  # checks
 _PROGRESS = 1e-4  # the least fall, as a share of the loss
-_LATER = 0.1
+_LATER = 0.2  # the share of the best gain that a later check may have lost, and still be taken
 _CHECKED_ROWS = 2**16
 
 
@@ -93,10 +93,10 @@ class Training:
         used = slice(None if least < first else 0)
         return Network(inner[used], bias[used], outer[used] / self.folds)
 
-    def held_out_logits(self) -> Tensor:
-        """``(N,)`` each row's, by the fit that left out its fold."""
-        logits = torch.empty_like(self.target, dtype=torch.float64)
-        for number, own in self._by_fold(len(logits)):
+    def held_out_logits(self, rows: int) -> Tensor:
+        """Those of the first rows, each by the fit that left out its fold."""
+        logits = torch.empty_like(self.target[:rows], dtype=torch.float64)
+        for number, own in self._by_fold(rows):
             logits[own] = self._logits(number, own, self.best).double()
         return logits
 
