@@ -189,7 +189,8 @@ def _errors_left(fit: Rows, test: Rows, group: Tensor, choices: list[pd.Index]) 
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", FutureWarning)
+    for noise in FutureWarning, pd.errors.PerformanceWarning:  # from the peers
+        warnings.simplefilter("ignore", noise)
     for part in tables, embeddings, harm, unaware, speed:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

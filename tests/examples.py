@@ -1,10 +1,31 @@
 """Seeded inputs and the list of heads that the contract tests run over."""
 
+import numpy as np
+import pandas as pd
 import torch
 
 import torchmc as mc
 
 DEVICE = torch.device("cpu")  # the `device` fixture sets it
+
+
+class WithFeatures(mc.FeatureCorrection):
+    """Makes its features from the logits, so that it is called as every other head is."""
+
+    def fit(self, logits, *others, **named):
+        return super().fit(logits, *others, **named, features=self.features_of(logits))
+
+    def forward(self, logits, groups=None, features=None):
+        return super().forward(logits, groups, features=self.features_of(logits))
+
+    @staticmethod
+    def features_of(logits):
+        logits = torch.as_tensor(logits).detach().double()
+        if logits.ndim > 1:
+            logits = logits.flatten(1)
+            logits = logits[:, -1] - logits[:, 0] * (logits.shape[1] > 1)
+        return torch.stack([logits.abs(), logits.floor()], 1)
+
 
 BINARY_HEADS = [
     mc.TemperatureScaling(),
@@ -20,6 +41,7 @@ BINARY_HEADS = [
     mc.HJZ("prod", "hedge"),
     mc.HJZ("gradient_descent"),
     mc.GroupSplines(),
+    WithFeatures(),
 ]
 MULTICLASS_HEADS = [
     mc.GroupSoftmax(),
@@ -32,6 +54,9 @@ MULTILABEL_HEADS = [
     mc.PerLabel(mc.HKRR(0.1)),
 ]
 HEADS = BINARY_HEADS + MULTICLASS_HEADS + MULTILABEL_HEADS
+
+
+KINDS = {mc.FeatureCorrection if type(head) is WithFeatures else type(head) for head in HEADS}
 
 
 def draw(truth, seed=0):
@@ -64,6 +89,32 @@ def rows_for(head, rows=1000, num_groups=4, seed=0):
         return logits, draw((logits / 2 + groups[:, 1:2] - 0.3).sigmoid(), seed), groups
     target = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
     return logits.to(DEVICE), target.to(DEVICE), calibrated(rows, num_groups, seed)[2]
+
+
+def people(rows, seed=0):
+    """A simulated table of raw columns, and logits that know only the age."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "age": rng.integers(18, 90, rows),
+            "job": rng.choice(["nurse", "farmer", "retired", "cook", None], rows),
+            "balance": rng.lognormal(7, 2, rows).round(2),
+            "income": np.where(rng.random(rows) < 0.2, np.nan, rng.normal(size=rows)),
+            "day": np.datetime64("2024-01-01") + rng.integers(0, 730, rows).astype("m8[D]"),
+            "owner": rng.random(rows) < 0.4,
+        }
+    )
+    return torch.tensor(rng.normal(size=rows) + (table["age"].to_numpy() - 54) / 40), table
+
+
+def where(condition):
+    return torch.tensor(np.asarray(condition, dtype=float))
+
+
+def excess_loss(probs, truth):
+    """The expected log loss beyond that of the true probabilities."""
+    loss = torch.nn.functional.binary_cross_entropy
+    return (loss(probs.double(), truth.double()) - loss(truth.double(), truth.double())).item()
 
 
 def labelled_rows(rows, labels, num_groups=4, rarest=-5.5, seed=0):

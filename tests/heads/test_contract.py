@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchmc as mc
-from tests.examples import BINARY_HEADS, HEADS, rows_for
+from tests.examples import BINARY_HEADS, HEADS, KINDS, rows_for
 from torchmc._ops import policy
 
 
@@ -32,7 +32,7 @@ def outputs(head):
 def test_every_public_head_is_covered():
     classes = {getattr(mc, name) for name in mc.__all__}
     heads = {kind for kind in classes if isinstance(kind, type) and issubclass(kind, mc.Head)}
-    assert heads - {mc.Head} == {type(head) for head in HEADS}
+    assert heads - {mc.Head} == KINDS
 
 
 def test_fit_returns_the_head_and_leaves_its_inputs_alone(head):
@@ -125,7 +125,8 @@ def test_weight_two_repeats_a_row(head, device):
     rows, times = rows_for(head), 1 + torch.arange(1000, device=device) % 2
     expected = outputs(head.fit(*(column.repeat_interleave(times, 0) for column in rows)))
     # Shrinkage still counts the row once.
-    tolerance = 1e-5 if "Group" not in repr(head) else 0.1 if head.task.output else 0.05
+    shrinks = "Group" in repr(head) or head.uses_features
+    tolerance = 1e-5 if not shrinks else 0.1 if head.task.output else 0.05
     assert_close(outputs(head.fit(*rows, weight=times)), expected, atol=tolerance, rtol=0)
 
 

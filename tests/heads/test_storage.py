@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import torchmc as mc
-from tests.examples import HEADS, miscalibrated, rows_for
+from tests.examples import HEADS, KINDS, miscalibrated, rows_for
 from torchmc.heads.storage import pack
 
 # Written by each format version. Never regenerate them: every release must open these very bytes.
@@ -35,10 +35,12 @@ def test_stored_files_give_their_outputs_also_once_saved_again(path, tmp_path):
     logits = torch.tensor(
         expected["logits" if head.task.name == "binary" else "class logits"]
     ).double()
-    probs = head(logits, head.groups(expected["columns"]))
+    named = {"features": expected.get("features")}
+    probs = head(logits, head.groups(expected["columns"]), **named)
     torch.testing.assert_close(probs.float(), torch.tensor(expected["outputs"][path.name]))
     assert head.metadata == {"note": "simulated"}
-    assert torch.equal(mc.load(tmp_path / "again")(logits, head.groups(expected["columns"])), probs)
+    again = mc.load(tmp_path / "again")(logits, head.groups(expected["columns"]), **named)
+    assert torch.equal(again, probs)
 
 
 def test_a_version_1_head_still_explains_itself():
@@ -49,7 +51,7 @@ def test_a_version_1_head_still_explains_itself():
 
 def test_every_head_has_a_stored_file():
     stored = RELEASED.parent.glob("format_*/head-*")
-    assert {type(mc.load(path)) for path in stored} == set(map(type, HEADS))
+    assert {type(mc.load(path)) for path in stored} == KINDS
 
 
 def rewrite(path, change):

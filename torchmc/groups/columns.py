@@ -170,11 +170,17 @@ def read_columns(table: Any, names: list[str]) -> dict[str, Column]:
     return columns
 
 
+def as_columns(table: Any) -> Any:
+    """A series is a table of one column."""
+    return table.to_frame() if getattr(table, "ndim", 2) == 1 else table
+
+
 def _find(table: Any, name: str) -> Any:
     if not hasattr(table, "keys"):
         raise TypeError(
             f"expected a data frame or a mapping of columns, not {type(table).__name__}"
         )
+    table = as_columns(table)
     present = {str(key): key for key in table}
     if name not in present:
         near = get_close_matches(name, present, n=5, cutoff=0)

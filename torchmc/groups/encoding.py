@@ -14,7 +14,7 @@ from torchmc._inputs.arguments import as_tensor
 from torchmc._inputs.features import MAX_FEATURES, Feature
 from torchmc._ops.policy import HOST
 from torchmc.groups.column_splitting import IDENTIFIER_ROWS, is_numbering, unreadable
-from torchmc.groups.columns import Column, Level, as_level, read_columns
+from torchmc.groups.columns import Column, Level, as_columns, as_level, read_columns
 
 IS_AN_IDENTIFIER = "it is an identifier or free text"
 _MOST_LEVELS = 2**17  # of one column: the most common
@@ -145,9 +145,7 @@ def as_matrix_of(features: Any, width: int | None = None) -> Tensor:
 
 
 def all_columns(table: Any) -> dict[str, Column]:
-    if getattr(table, "ndim", 2) == 1:  # a series
-        table = table.to_frame()
-    names = [str(name) for name in table]
+    names = [str(name) for name in as_columns(table)]
     _check_width(len(names))
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)

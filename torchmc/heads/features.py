@@ -12,6 +12,7 @@ from torchmc._inputs.batch import Batch, read_labelled
 from torchmc._inputs.features import Features
 from torchmc._inputs.positions import is_dense
 from torchmc._inputs.rows import LogitRows
+from torchmc._ops.policy import HOST
 from torchmc._solvers.features.leaks import find_leaks
 from torchmc.groups.encoding import Encoding, all_columns, as_matrix_of, is_table
 
@@ -47,7 +48,7 @@ def with_features(
     if is_table(features):
         columns = all_columns(features)
         _check_rows(len(next(iter(columns.values())).data), size)
-        times = np.bincount(row.numpy(force=True), rows.count_or_ones().numpy(force=True), size)
+        times = np.bincount(row.to(HOST).numpy(), rows.count_or_ones().to(HOST).numpy(), size)
         encoding = Encoding.of_columns(columns, times, keep)
         _check_any(encoding)
         values = encoding.encoded(columns).values

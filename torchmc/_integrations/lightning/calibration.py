@@ -199,6 +199,7 @@ class CalibrationCallback(Callback):
                 self._relay.latest()  # forked workers know only what the launcher has in memory
         finally:
             self._holdout = self._results.validation = None
+            self._read_features(model, [])
         results = self._results
         if results.loaded is not None:  # the model must become the one that the head belongs to
             trainer.lightning_module.load_state_dict(results.loaded, strict=False)
@@ -250,7 +251,6 @@ class CalibrationCallback(Callback):
         self._undo(trainer)
 
     def _undo(self, trainer: Trainer) -> None:
-        self._read_features(trainer.lightning_module, [])
         if self._holdout is not None:
             self._holdout.unmute(trainer)
         if self._calibrated_step is not None:
@@ -264,10 +264,15 @@ class CalibrationCallback(Callback):
             read.tap.close()
         read.has_features = any(head and head.uses_features for head in (self.head, *self._heads))
         read.wants_features, read.tap = bool(readers), None
-        if readers and (name := self.features or readers[0].metadata.get(FEATURES_FROM)):
+        if readers and (name := self._tapped(readers)):
             read.tap = Tap(module, name)
 
+    def _tapped(self, heads: Sequence[Head]) -> str | None:
+        stored = (head.metadata.get(FEATURES_FROM) for head in heads)
+        return self.features or next(filter(None, stored), None)
+
     def _leave(self, trainer: Trainer) -> None:
+        self._read_features(trainer.lightning_module, [])
         mlflow_keys.stop_renaming(trainer)
         sharding.keep_wrapper(trainer)
 
@@ -416,8 +421,8 @@ class CalibrationCallback(Callback):
             # A head that reads features has no form of its own for many classes.
             heads = [fitting.adapted(x, task) if x.uses_features else x for x in self._heads]
             head, selection = fitting.fit(heads, task, rows, results.validation)
-            if head.uses_features and self._read.tap is not None:
-                head.metadata[FEATURES_FROM] = self._read.tap.name
+            if head.uses_features and (name := self._tapped(self._heads)):
+                head.metadata[FEATURES_FROM] = name
             provenance.stamp(head, weights, self.group_names)
             scalars = {self._reporter.tag("calibration/rows"): float(rows.observations())}
             for kind, errors in fitting.errors(rows, task, head).items():

@@ -215,7 +215,7 @@ class _TermPrior:
     what a group's level, slope and bends are. A long set is cut into several.
     """
 
-    def __init__(self, gram: Tensor, sizes: list[int], straight: int) -> None:
+    def __init__(self, gram: Tensor, sizes: list[int], straight: int, of_score: int) -> None:
         device, gram = gram.device, gram.to(HOST)
         ends = torch.tensor([0, *sizes], device=HOST).cumsum(0).tolist()
         turns = [
@@ -228,8 +228,8 @@ class _TermPrior:
         slot = torch.cat([n * MOST_IN_A_SET + part % MOST_IN_A_SET for n, part in enumerate(parts)])
         turn = torch.block_diag(*turns, gram.new_full((1, 1), _INTERCEPT_SCALE))
         turn[:straight] *= _STRAIGHT_SCALE
-        if straight:
-            turn[straight : straight + sizes[1], straight] *= _SCORE_SCALE
+        if straight and of_score:
+            turn[straight : straight + of_score, straight] *= _SCORE_SCALE
         self.turn, self.back, self.slot = moved(
             device, turn, turn.T / turn.square().sum(0)[:, None], slot
         )

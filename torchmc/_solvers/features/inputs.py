@@ -110,7 +110,7 @@ def read_rows(rows: LogitRows) -> tuple[Reading, Tensor]:
     reading = reading._replace(level_score=(sums[0] + _PRIOR_ROWS * mean) / (sums[1] + _PRIOR_ROWS))
 
     def given(block: slice) -> tuple[Tensor, Tensor, Tensor]:
-        member = rows.groups.take(block).columns(reading.read_groups)
+        member = rows.groups.take(block).columns(reading.read_groups).T
         return rows.logits[block], features.of(block), member
 
     first = given(slice(_CENTRING_ROWS))

@@ -34,7 +34,7 @@ def shuffled(rows: LogitRows, seed: int = 0) -> LogitRows:
     key = in_blocks(of_features, place, score, width=4 * len(salts))
     key += rows.groups.sum_over_groups(mixed(~torch.arange(rows.groups.num_groups, device=device)))
     key += 0 if rows.cluster is None else mixed(rows.cluster)
-    # The key rides along in the place of the cluster, since a counted row may become two.
+    # Each row's place rides along as its cluster, since a counted row may become two.
     cluster = rows.cluster
     rows = as_outcomes(replace(rows, cluster=place))
     assert rows.cluster is not None
@@ -58,8 +58,12 @@ def in_random_folds(rows: LogitRows, folds: int, seed: int = 0) -> tuple[LogitRo
     Each observation of a counted row goes to a fold by chance. Dealt evenly, they would give every
     fold the same rates, and one fold could not test what another had fitted.
     """
+    if rows.count is not None and (rows.count == 1).all():
+        rows = replace(rows, count=None)
     if rows.count is None or rows.cluster is not None:
         return in_folds(rows, folds)
-    count = rows.count.to(HOST).long().numpy()
-    dealt = np.random.default_rng(seed).multinomial(count, np.full(folds, 1 / folds))
+    count = rows.count.to(HOST).numpy()
+    whole = np.rint(count).clip(1)  # a rate that was rounded leaves a fraction
+    dealt = np.random.default_rng(seed).multinomial(whole.astype(int), np.full(folds, 1 / folds))
+    dealt = dealt * np.where(np.isclose(count, whole), 1, count / whole)[:, None]
     return divided(rows, torch.from_numpy(dealt.T).to(rows.count.device, torch.float64))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmc._errors.noise.model import traits_of
+from torchmc._errors.noise.weights import both_weights, label_tilt
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import HOST
 from torchmc._solvers.features.cells import Cells
@@ -62,8 +63,13 @@ def surprise(sums: Tensor) -> Tensor:
 def search_rows(rows: LogitRows) -> tuple[LogitRows, Tensor]:
     """Shuffled rows, globally recalibrated and thinned to a bounded number; and their raw logits.
 
-    A row stays with a chance that grows with its residual, so rare events all do.
+    A row stays with a chance that grows with its residual, so rare events all do. Of the weights,
+    only what depends on the label is kept: the rest would add noise, and show no error better.
     """
+    if traits_of(rows).weighted:
+        scored = rows.with_probs(rows.logits.sigmoid())
+        if_0, if_1 = both_weights(scored, label_tilt(scored))
+        rows = replace(rows, weight=rows.weight_or_ones() / torch.lerp(if_1, if_0, scored.probs))
     rows, _ = reweighted(rows, traits_of(rows))
     (knots,), (values,) = fit_global_curves(rows)
     raw, rows = rows.logits, rows.with_logits(global_logits(rows.logits, knots, values))
@@ -87,22 +93,21 @@ class Search:
     def segments(self) -> list[Segment]:
         """At least one, which may be no more than noise."""
         found: list[Segment] = []
-        members: list[Tensor] = []
-        for _ in range(MOST_SEGMENTS + 2):
+        for _ in range(MOST_SEGMENTS):
             score, segment = self._best()
-            if not segment or (found and score < 0):
-                break
-            member = self._members(segment := self._wrong_side(segment)).double()
-            if (
-                not members
-                or torch.stack([member, *members]).corrcoef()[0, 1:].abs().max() < _MOST_ALIKE
-            ):
+            if segment and (score > 0 or not found):
                 found.append(segment)
-                members.append(member)
-            if len(found) == MOST_SEGMENTS or score < 0:
+            if score <= 0:
                 break
-            self._correct(member)
-        return found
+            parts = self._corrections(found)
+            # The earlier ones were shaped by the error that has just been found.
+            for place, earlier in enumerate(found[:-1]):
+                if len(earlier) > 1:
+                    self._take(parts.sum(0) - parts[place])
+                    found[place] = self._refined(Found(self._score(earlier), earlier)).segment
+                    parts = parts if found[place] is earlier else self._corrections(found)
+            self._take(parts.sum(0))
+        return self._distinct([self._wrong_side(segment) for segment in found])
 
     def _best(self) -> Found:
         beam, best = [Found(0.0, {})], Found(-math.inf, {})
@@ -110,13 +115,24 @@ class Search:
             longer = (each for parent in beam for each in self._extended(parent.segment))
             beam = sorted(longer, key=lambda each: -each.score)[:width]
             best = max([best, *beam[:1]], key=lambda each: each.score)
-        # A condition was chosen before the later ones were known, and may do better now, or go.
-        for feature in [*best.segment] * (len(best.segment) > 1):
-            rest = {other: mask for other, mask in best.segment.items() if other != feature}
-            if rest:
+        return self._refined(best)
+
+    def _refined(self, best: Found) -> Found:
+        """A condition was chosen before the later ones were known. It may do better now, or go."""
+        for feature in list(best.segment):
+            if rest := {other: mask for other, mask in best.segment.items() if other != feature}:
                 without = Found(self._score(rest), rest)
-                best = max([without, best, *self._extended(rest)], key=lambda each: each.score)
+                best = max([best, without, *self._extended(rest)], key=lambda each: round(each.score, 6))
         return best
+
+    def _distinct(self, segments: list[Segment]) -> list[Segment]:
+        if len(segments) < 2:
+            return segments
+        members = torch.stack([self._members(segment) for segment in segments]).double()
+        is_alike, kept = (members.corrcoef().abs() > _MOST_ALIKE).tolist(), []  # type: ignore[var-annotated]
+        for place in range(len(segments)):
+            kept += [place] * (not any(is_alike[place][earlier] for earlier in kept))
+        return [segments[place] for place in kept]
 
     def _members(self, segment: Segment) -> Tensor:
         member = torch.ones_like(self.cell[0], dtype=torch.bool)
@@ -166,15 +182,16 @@ class Search:
         here, there = (sums[0].abs() / (sums[2] + 1)).tolist()
         return {feature: rest} if 2 * here < there else segment
 
-    def _correct(self, member: Tensor) -> None:
-        """Shift and stretch the logits, in the segment and outside it."""
-        rows = self.rows
-        sides = torch.stack([member, 1 - member])
-        terms = torch.cat([sides, sides * squash(rows.logits)])
+    def _corrections(self, segments: list[Segment]) -> Tensor:
+        """``(S + 1, N)`` the best shift and stretch of each segment's logits, and last of all."""
+        rows, members = self.rows, torch.stack([*map(self._members, [*segments, {}])]).double()
+        terms = torch.stack([members, members * squash(rows.logits)], 1).flatten(0, 1)
         given = terms, rows.target, rows.weight_or_ones(), rows.logits
-        (coefficients,) = fit_logistic(*(each[None] for each in given))
-        self.rows = rows.with_logits(squash(rows.logits + coefficients @ terms))
-        self.amounts = moments(self.rows)
+        coefficients = fit_logistic(*(each[None] for each in given))
+        return (coefficients.T * terms).unflatten(0, (-1, 2)).sum(1)
+
+    def _take(self, correction: Tensor) -> None:
+        self.amounts = moments(self.rows.with_logits(squash(self.rows.logits + correction)))
 
 
 Tried = list[tuple[float, int, np.ndarray]]

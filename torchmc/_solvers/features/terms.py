@@ -42,11 +42,12 @@ class Sets(NamedTuple):
     """Runs of terms: the ramps of one amount, or the levels of one column.
 
     The first ``straight`` terms are one set: a ramp for each coordinate of an embedding, or for
-    each of more amounts than can be bent finely.
+    each of more amounts than can be bent finely. The next ``of_score`` are the score's ramps.
     """
 
     sizes: list[int]
     straight: int
+    of_score: int
 
 
 def design(inputs: Tensor, terms: Terms) -> Tensor:
@@ -95,7 +96,7 @@ def choose_terms(
     terms = Terms(source.long(), start.float(), 1 / width.float(), torch.zeros_like(start).float())
     terms = terms._replace(centre=design(sample[:, :2048], terms).mean(1))
     lengths = [len(each[0]) for each in sets if len(each[0])]
-    return Terms(*moved(inputs.device, *terms)), Sets(lengths, len(straight))
+    return Terms(*moved(inputs.device, *terms)), Sets(lengths, len(straight), len(sets[1][0]))
 
 
 def _knots(sample: np.ndarray, ends: np.ndarray, shares: tuple[float, ...]) -> np.ndarray:
