@@ -1,6 +1,8 @@
-"""``FeatureCorrection`` beside MCGrad and ridge regression: its gain, its harm and its speed.
+"""``FeatureCorrection`` beside MCGrad and ridge regression, and ``discover``.
 
-TORCHMC_DATA=... python -m benchmarks.features [tables] [embeddings] [harm] [speed] [unaware]
+TORCHMC_DATA=... python -m benchmarks.features [part ...]
+
+The parts are tables, embeddings, harm, unaware, discovery and speed.
 """
 
 import resource
@@ -79,7 +81,9 @@ def _beside_mcgrad(table: str, model: str) -> list[float]:
     figures = [before - log_loss(probs, test.target) for probs in both]
     figures += [mcgrad_error(probs, test.target, test.table[columns]) for probs in both]
     figures += [worst_group(probs, test) for probs in both]
-    print_row(table, model, *(f"{x:.4f}" for x in (before, *figures)), *map(duration, (ours, theirs)))
+    print_row(
+        table, model, *(f"{x:.4f}" for x in (before, *figures)), *map(duration, (ours, theirs))
+    )
     return figures
 
 
@@ -100,7 +104,9 @@ def _beside_ridge(logits: Tensor, target: Tensor, vectors: Tensor, fit: slice, t
     probs = [overall[test]]
     for inputs in vectors.numpy(), torch.cat([vectors, overall.logit()[:, None]], 1).numpy():
         search = LogisticRegressionCV(Cs=np.logspace(-4, 1, 11), scoring="neg_log_loss")
-        ridge, theirs = timed(partial(make_pipeline(StandardScaler(), search).fit, inputs[fit], target[fit]))
+        ridge, theirs = timed(
+            partial(make_pipeline(StandardScaler(), search).fit, inputs[fit], target[fit])
+        )
         probs.append(torch.tensor(ridge.predict_proba(inputs[test])[:, 1]))
     given = logits[fit], target[fit]
     head, ours = timed(partial(torchmc.FeatureCorrection().fit, *given, features=vectors[fit]))
@@ -109,7 +115,7 @@ def _beside_ridge(logits: Tensor, target: Tensor, vectors: Tensor, fit: slice, t
 
 
 def simulated(rows: int, seed: int, columns: int = 50) -> tuple[Tensor, Tensor, Tensor]:
-    """A linear model's logits, the true ones with their bends and interactions, and the features."""
+    """A linear model's logits, the true ones with bends and interactions, and the features."""
     x = torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
     logits = 0.4 * x[:, :10].sum(1) - 0.5
     bends = 0.5 * (2 * x[:, 0]).sin() + 0.3 * x[:, 13].abs()
@@ -160,7 +166,9 @@ def speed() -> None:
 
 def unaware() -> None:
     """A model that is off by 1 in the logit for one group, mended without the groups' columns."""
-    print_heading("Table", "Groups", "Error", "Left by the other columns", "Least", "Most", "With all")
+    print_heading(
+        "Table", "Groups", "Error", "Left by the other columns", "Least", "Most", "With all"
+    )
     for table, pattern in PROTECTED.items():
         fit, test = scored(table, "boosting")
         others = fit.table.columns[~fit.table.columns.str.contains(pattern)]
@@ -188,10 +196,40 @@ def _errors_left(fit: Rows, test: Rows, group: Tensor, choices: list[pd.Index]) 
     return [(test.logits.sigmoid() - x)[test.groups[:, group]].mean().abs().item() for x in probs]
 
 
+def discovery() -> None:
+    """16 columns of each kind, and perhaps a segment of 4% of the rows that is off by 1."""
+    print_heading("Rows", "False alarms", "The planted group comes first", "Time")
+    for rows, runs in (3000, 100), (30_000, 100), (1_000_000, 3):
+        nulls = [_discovered(rows, seed, 0) for seed in range(400 * (rows <= 30_000))]
+        found = [_discovered(rows, seed, 1) for seed in range(runs)]
+        alarms = f"{fmean(each[0] for each in nulls):.1%}" if nulls else ""
+        first, seconds = sum(each[1] for each in found), np.median([each[2] for each in found])
+        print_row(f"{rows:,}", alarms, f"{first} of {runs}", duration(seconds))
+
+
+def _discovered(rows: int, seed: int, shift: float) -> tuple[bool, bool, float]:
+    """Whether a p-value is under 0.05, whether the planted group is first, and the time."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            **{f"amount{n}": rng.lognormal(size=rows) for n in range(6)},
+            **{f"count{n}": rng.poisson(3**n, rows) for n in range(4)},
+            **{f"kind{n}": rng.integers(n, size=rows).astype(str) for n in (2, 3, 5, 8, 20, 200)},
+        }
+    )
+    planted = torch.tensor(((table["kind5"] == "3") & (table["amount0"] >= 2.32)).to_numpy())
+    logits = torch.tensor(1.5 * rng.normal(size=rows) - 0.4)
+    target = torch.tensor(rng.random(rows)) < (logits + shift * planted).sigmoid()
+    found, seconds = timed(partial(torchmc.discover, logits.sigmoid(), target, table))
+    first = found.groups(table)[:, 0]
+    is_it = bool(found.flagged[0]) and (first & planted).sum() > 0.7 * (first | planted).sum()
+    return bool((found.p_value <= 0.05).any()), bool(is_it), seconds
+
+
 if __name__ == "__main__":
     for noise in FutureWarning, pd.errors.PerformanceWarning:  # from the peers
         warnings.simplefilter("ignore", noise)
-    for part in tables, embeddings, harm, unaware, speed:
+    for part in tables, embeddings, harm, unaware, discovery, speed:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
             print()

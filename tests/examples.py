@@ -5,6 +5,7 @@ import pandas as pd
 import torch
 
 import torchmc as mc
+from torchmc._inputs.arguments import as_tensor
 
 DEVICE = torch.device("cpu")  # the `device` fixture sets it
 
@@ -20,7 +21,7 @@ class WithFeatures(mc.FeatureCorrection):
 
     @staticmethod
     def features_of(logits):
-        logits = torch.as_tensor(logits).detach().double()
+        logits = as_tensor(logits, "logits").double()
         if logits.ndim > 1:
             logits = logits.flatten(1)
             logits = logits[:, -1] - logits[:, 0] * (logits.shape[1] > 1)

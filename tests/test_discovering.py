@@ -17,7 +17,7 @@ PLANTED = {
     "job!=cook": lambda t: t["job"] != "cook",
     "<=age<": lambda t: t["age"].between(40, 49),
     "age>=": lambda t: t["age"] >= 40,
-    "income is missing & owner>=": lambda t: t["income"].isna() & t["owner"],
+    "income is missing & owner=1": lambda t: t["income"].isna() & t["owner"],
     "day>=2025-": lambda t: t["day"] >= "2025-08-01",
     "day:weekday in {Sat, Sun}": lambda t: t["day"].dt.weekday >= 5,
     "day:month=12": lambda t: t["day"].dt.month == 12,
@@ -48,7 +48,7 @@ def test_a_planted_group_comes_first(name):
 
 def test_several_errors_are_ranked_and_none_is_repeated():
     def shift(t):
-        return 1.5 * (t["job"] == "cook") - 0.9 * (t["age"] < 30) + 0.5 * t["income"].isna()
+        return 1.5 * (t["job"] == "cook") + 0.9 * (t["age"] < 30) + 0.5 * t["income"].isna()
 
     probs, target, table = planted(40_000, shift)
     found = mc.discover(probs, target, table.assign(years=table["age"] + 0.5), simulations=199)
@@ -122,12 +122,13 @@ def test_row_order_and_unlabelled_rows_change_nothing(device):
 
 
 @pytest.mark.parametrize("kind", ["cluster", "direction"])
-def test_regions_of_embeddings(kind):
+def test_regions_of_embeddings(kind, device):
     torch.manual_seed(0)
     topic, logits = torch.randint(12, (12_000,)), torch.randn(12_000)
     vectors = torch.randn(12_000, 96) + (kind == "cluster") * torch.randn(12, 96)[topic]
     is_off = topic == 3 if kind == "cluster" else vectors @ torch.randn(96) > 8
-    found = mc.discover(logits.sigmoid(), draw((logits + 1.5 * is_off).sigmoid()), vectors)
+    given = logits.sigmoid(), draw((logits + 1.5 * is_off).sigmoid()), vectors
+    found = mc.discover(*(column.to(device) for column in given), simulations=199)
     assert found.flagged[0]
     assert overlap(found.groups(vectors)[:, 0], is_off) > (0.8 if kind == "cluster" else 0.4)
     assert is_off[found.examples[found.names[0]]].sum() >= 3

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 import torchmc
+from tests.examples import draw, people, where
 from torchmc.export import to_onnx
 
 BINARY = [
@@ -60,6 +62,48 @@ def fitted(head, rows=400):
     return head, probes, torch.rand(len(probes), 3, generator=generator) < 0.4
 
 
+@pytest.mark.parametrize("narrow", [False, True])
+def test_a_file_takes_a_tables_raw_columns(narrow, tmp_path):
+    logits, table = people(3000)
+    table["kind"] = pd.Categorical(np.where(table["age"] < 20, np.nan, table["age"] % 3))
+    is_off = (table["job"].isna() ^ (table["day"].dt.weekday > 3)) | table["kind"].isna()
+    target = draw((logits + 3 * where(is_off) - 1).sigmoid())
+    head = torchmc.FeatureCorrection().fit(logits, target, features=table)
+    assert len(head.outer) > 0
+    table.loc[:3, "job"], table.loc[2:5, "age"], table.loc[5:7, "day"] = "new", 500, pd.NaT
+    table.loc[9, "day"] = pd.Timestamp("1961-12-30")
+    to_onnx(head.in_float32() if narrow else head, tmp_path / "head.onnx")
+    seconds = (table["day"] - pd.Timestamp(0)).dt.total_seconds()
+    numbers = table.assign(day=seconds).drop(columns="job").astype("f4" if narrow else "f8")
+    feed = {f"features.{name}": numbers[name].to_numpy() for name in numbers}
+    feed |= {
+        "features.job": table["job"].fillna("").to_numpy(object),
+        "logits": logits.float().numpy(),
+    }
+    session = onnxruntime.InferenceSession(tmp_path / "head.onnx")
+    expected = head(logits, features=table).numpy()
+    for rows in slice(1), slice(None):
+        (probs,) = session.run(None, {name: column[rows] for name, column in feed.items()})
+        np.testing.assert_allclose(probs, expected[rows], atol=1e-4)
+
+
+@pytest.mark.parametrize("wrapper", [torchmc.TopLabel, torchmc.PerLabel])
+def test_a_wrapped_head_on_embeddings_is_exported_and_traced(wrapper, tmp_path):
+    torch.manual_seed(0)
+    logits, vectors = torch.randn(500, 3), torch.randn(500, 70)
+    target = (
+        logits.argmax(1) * (vectors[:, 0] > 0)
+        if wrapper is torchmc.TopLabel
+        else vectors[:, :3] > 0
+    )
+    head = wrapper(torchmc.FeatureCorrection()).fit(logits, target, features=vectors)
+    expected = head(logits, features=vectors)
+    assert "features float32 (N, 70)" in to_onnx(head, tmp_path / "head.onnx")
+    torch.testing.assert_close(onnx_runner(tmp_path / "head.onnx")(logits, vectors), expected)
+    program = torch.export.export(head, (logits,), {"features": vectors})
+    torch.testing.assert_close(program.module()(logits, features=vectors), expected)
+
+
 def onnx_runner(path):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]
@@ -105,7 +149,7 @@ def test_a_transposed_product_is_noticed(tmp_path):
 def test_no_head_is_left_out():
     public = (getattr(torchmc, name) for name in torchmc.__all__)
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, torchmc.Head)}
-    assert kinds - {torchmc.Head} == {type(head) for head in HEADS}
+    assert kinds - {torchmc.Head, torchmc.FeatureCorrection} == {type(head) for head in HEADS}
 
 
 @pytest.mark.parametrize("head", HEADS, ids=repr)

@@ -65,7 +65,10 @@ def test_calibrate_test_predict_and_serve(source, tmp_path):
     callback.calibrate(trainer, model, batches(3000, 0, features)).save(tmp_path / "head")
     later = batches(1000, 1, features)
     trainer.test(model, later, verbose=False)
-    assert callback.audits["calibrated"].gain.log_loss_after < callback.audits["calibrated"].gain.log_loss_before - 0.04
+    assert (
+        callback.audits["calibrated"].gain.log_loss_after
+        < callback.audits["calibrated"].gain.log_loss_before - 0.04
+    )
     probs = torch.cat(trainer.predict(model, later))
     assert excess_loss(probs, rows(1000, 1)[2]) < 0.005
     served, batch = mc.Calibrated(model, mc.load(tmp_path / "head")), next(iter(later))

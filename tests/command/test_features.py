@@ -100,5 +100,7 @@ def test_what_is_refused(line, message, table, run):
 
 def test_a_bad_cell_is_named_by_its_row(table, run):
     run(f"fit scores.csv {COLUMNS} --features age day --holdout 0 -o head")
-    table.astype({"day": str}).assign(day=lambda t: t["day"].mask(t.index == 7, "soon")).to_csv("bad.csv")
+    table.astype({"day": str}).assign(day=lambda t: t["day"].mask(t.index == 7, "soon")).to_csv(
+        "bad.csv"
+    )
     assert "column 'day', row 9: 'soon' is not a date" in run("apply head bad.csv -o out.csv", 2)

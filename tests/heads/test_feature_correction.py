@@ -124,7 +124,16 @@ def test_repeated_rows_are_not_learned_by_heart(kind):
         head = fitted(logits[row], draw(truth)[row], table.iloc[row], cluster=row)
     else:
         head = fitted(logits[row], draw(truth[row]), table.iloc[row])
-    assert excess_loss(head(logits, features=table), truth) < (0.006 if kind == "cluster" else 0.001)
+    assert excess_loss(head(logits, features=table), truth) < (
+        0.006 if kind == "cluster" else 0.001
+    )
+
+
+def test_a_table_gives_the_same_head_on_every_device(device, head):
+    logits, target, table, _ = problem(3000)
+    probs = fitted(logits.to(device), target.to(device), table)(logits.to(device), features=table)
+    assert probs.device == device
+    assert_close(probs.cpu(), head(logits, features=table), atol=0.01, rtol=0)
 
 
 def test_named_groups_are_mended_beside_the_features():
@@ -146,7 +155,9 @@ def test_it_goes_inside_the_wrappers_and_the_sweep(tmp_path):
         result = mc.sweep([wrapper(mc.GroupSplines()), wrapper(mc.FeatureCorrection())], rows, rows)
         assert result.best is result.heads[1]
         result.best.save(tmp_path / "head")
-        assert torch.equal(*(x(logits, features=table) for x in (result.best, mc.load(tmp_path / "head"))))
+        assert torch.equal(
+            *(x(logits, features=table) for x in (result.best, mc.load(tmp_path / "head")))
+        )
 
 
 FORMS = {
@@ -156,7 +167,9 @@ FORMS = {
     "categories": lambda t: t.astype({"job": "category"}),
     "text": lambda t: t.astype("string"),
     "date objects": lambda t: t.assign(day=t["day"].dt.date),
-    "a time zone": lambda t: t.assign(day=t["day"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+    "a time zone": lambda t: t.assign(
+        day=t["day"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
+    ),
     "arrays": lambda t: {name: t[name].to_numpy() for name in t},
 }
 
@@ -166,7 +179,10 @@ def test_the_form_of_the_table_changes_nothing(form, head):
     logits, target, table, _ = problem(3000)
     expected, changed = head(logits, features=table), FORMS[form](table)
     assert_close(head(logits, features=changed), expected)
-    assert_close(fitted(logits, target, {name: changed[name] for name in table})(logits, features=table), expected)
+    assert_close(
+        fitted(logits, target, {name: changed[name] for name in table})(logits, features=table),
+        expected,
+    )
 
 
 def test_one_record_and_strange_values_give_probabilities(head):
@@ -220,7 +236,10 @@ LEAKS = {
     "a reason": (lambda y, rng: np.where(y & (rng.random(len(y)) < 0.6), "debt", None), "gives"),
     "a row number": (lambda y, rng: np.arange(len(y)), "an identifier"),
     "a name": (lambda y, rng: np.char.mod("person %d", np.arange(len(y))), "an identifier"),
-    "doubtful dates": (lambda y, rng: np.char.mod("03/%d/2025", np.arange(len(y)) % 28 + 1), "dates"),
+    "doubtful dates": (
+        lambda y, rng: np.char.mod("03/%d/2025", np.arange(len(y)) % 28 + 1),
+        "dates",
+    ),
 }
 
 
@@ -256,9 +275,14 @@ def test_it_explains_itself(head):
     assert next(iter(effects.importance)) == "job"
     assert effects.importance["job"] == pytest.approx(0.4, abs=0.1)  # 1 for a fifth of the rows
     moved = head(logits, features=table) - mc.GroupSplines().fit(logits, target)(logits)
-    for name, rows in ("job=retired", table["job"] == "retired"), ("income is missing", table["income"].isna()):
+    for name, rows in (
+        ("job=retired", table["job"] == "retired"),
+        ("income is missing", table["income"].isna()),
+    ):
         assert frame.loc[name, "share"] == pytest.approx(rows.mean())
-        assert frame.loc[name, "shift"] == pytest.approx(moved[where(rows).bool()].mean().item(), abs=1e-6)
+        assert frame.loc[name, "shift"] == pytest.approx(
+            moved[where(rows).bool()].mean().item(), abs=1e-6
+        )
     assert effects.reach[1.0] == pytest.approx(moved.abs().max().item())
     assert "job=retired" in repr(effects).splitlines()[2]
 
@@ -275,7 +299,9 @@ def test_the_calendar_equals_pandas():
     seconds = np.random.default_rng(0).integers(-5e9, 9e9, 20_000)
     dates = pd.to_datetime(seconds, unit="s")
     found = calendar(torch.tensor(seconds).double())
-    assert [x.tolist() for x in found] == [list(x) for x in (dates.month, dates.weekday, dates.hour)]
+    assert [x.tolist() for x in found] == [
+        list(x) for x in (dates.month, dates.weekday, dates.hour)
+    ]
 
 
 def test_the_written_out_gradient_equals_autograds():

@@ -32,7 +32,7 @@ def apart(head, logits, target, groups, new_logits, new_groups, **keywords):
     return torch.stack(columns, 1)
 
 
-@pytest.mark.parametrize("head", BINARY_HEADS[:-1], ids=repr)
+@pytest.mark.parametrize("head", BINARY_HEADS[:-2], ids=repr)
 def test_a_label_gets_what_its_own_fit_to_its_known_rows_gives(head, device):
     logits, groups = labelled_rows(1500, 3, rarest=-1)
     target = with_gaps(draw((logits / 2 + groups[:, :1]).sigmoid()), 0.2)

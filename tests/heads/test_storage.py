@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import torchmc as mc
-from tests.examples import HEADS, KINDS, miscalibrated, rows_for
+from tests.examples import KINDS, miscalibrated, rows_for
 from torchmc.heads.storage import pack
 
 # Written by each format version. Never regenerate them: every release must open these very bytes.

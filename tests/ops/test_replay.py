@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import torchmc as mc
 from tests.conftest import NEEDS_CUDA
 from tests.devices import WAITING, Operations
-from tests.examples import rows_for
+from tests.examples import WithFeatures, rows_for
 from torchmc._ops import policy, replay
 
 STEPPED = pytest.mark.parametrize(
@@ -23,6 +23,7 @@ STEPPED = pytest.mark.parametrize(
         mc.HJZ("optimistic_hedge", "hedge"),
         mc.HJZ("gradient_descent"),
         mc.GroupSplines(),
+        WithFeatures(),
     ],
     ids=repr,
 )

@@ -83,7 +83,9 @@ class Encoding:
             return Encoded(as_matrix_of(features.values, len(self.features)))
         if self.width is not None:
             values = as_matrix_of(features, self.width)
-            return Encoded(values[:, list(map(int, self.columns))] if self.left_out else values)
+            if self.left_out:
+                values = torch.stack([values[:, int(name)] for name in self.columns], 1)
+            return Encoded(values)
         if not is_table(features):
             raise TypeError(
                 f"the head was fitted on a table, so features must be one too, with the columns "

@@ -25,7 +25,7 @@ def located(embeddings: Tensor, directions: Directions, own: list[int]) -> Tenso
     """Their coordinates, and then ``own`` columns of them, as they are."""
     place = partial(coordinates, found=Directions(*(x.to(embeddings.device) for x in directions)))
     found = in_blocks(place, embeddings, width=embeddings.shape[1])
-    return torch.cat([found, embeddings[:, own].double()], 1)
+    return torch.cat([found, *(embeddings[:, place, None].double() for place in own)], 1)
 
 
 class Regions:

@@ -17,7 +17,7 @@ from torchmc.groups.columns import FIRST_MARKS, as_level
 from torchmc.groups.conditions import Clause
 from torchmc.groups.naming import name_level, name_range, spell_date
 
-_SHARES = np.array([0.004, 0.01, *np.arange(1, 50) / 50, 0.99, 0.996])
+_SHARES = np.array([0.004, *np.arange(1, 100) / 100, 0.996])
 _SAMPLE, _DAY = 2**14, 86_400
 _WEEKDAYS = "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"
 
@@ -33,7 +33,11 @@ class Readable:
     """
 
     def __init__(self, features: Sequence[Feature], values: Tensor) -> None:
-        self.features, parts = list(features), [values]
+        # The ranges of a number with few values say all that its levels could.
+        kept = [
+            n for n, x in enumerate(features) if x.kind != "code" or len(x.levels) > len(_SHARES)
+        ]
+        self.features, parts = [features[n] for n in kept], [values[:, n, None] for n in kept]
         self.of_calendar: dict[int, tuple[str, str]] = {}
         for place, date in enumerate(features):
             if date.kind == "date":
@@ -46,6 +50,7 @@ class Readable:
         values = torch.cat(parts, 1)
         sample = values[:_SAMPLE].T.to(HOST).numpy()
         self.edges = np.stack([_edges(*each) for each in zip(self.features, sample, strict=True)])
+        self.pairs = [_if_two_whole_values(each) for each in sample]
         self.cells = Cells(self.features, torch.from_numpy(self.edges).to(values.device))
         self.cell = self.cells.of(values)
 
@@ -54,11 +59,19 @@ class Readable:
         clause: Clause = {}
         for place, mask in sorted(segment.items()):
             feature = self.features[place]
+            column, part = self.of_calendar.get(place, (feature.name, None))
             if feature.has_levels:
                 name, tests = _of_levels(feature, mask)
+            elif (
+                (pair := self.pairs[place])
+                and feature.kind == "number"
+                and not mask[0]
+                and not part
+            ):
+                level = as_level(pair[0 if mask[1] else 1])
+                name, tests = name_level(feature.name, level), {"in": [level]}
             else:
                 name, tests = _of_range(feature, mask, self.edges[place])
-            column, part = self.of_calendar.get(place, (feature.name, None))
             if part == "hour" and not mask[0]:
                 low, high = tests.get(">=", 0), tests.get("<", 24)
                 tests = {part: [hour for hour in range(24) if low <= hour < high]}
@@ -69,6 +82,11 @@ class Readable:
         return " & ".join(names), clause
 
 
+def _if_two_whole_values(values: np.ndarray) -> list[float]:
+    distinct = np.unique(values[np.isfinite(values)])
+    return distinct.tolist() if len(distinct) == 2 and not (distinct % 1).any() else []
+
+
 def _edges(feature: Feature, values: np.ndarray) -> np.ndarray:
     ordered = np.sort(values[np.isfinite(values)])
     if feature.has_levels or not len(ordered):
@@ -76,6 +94,8 @@ def _edges(feature: Feature, values: np.ndarray) -> np.ndarray:
     # Each edge is at the next larger value, so that a tie lies below one.
     starts = np.searchsorted(ordered, ordered[(_SHARES * len(ordered)).astype(int)], "right")
     starts = starts.clip(max=np.searchsorted(ordered, ordered[-1]))
+    if len(distinct := np.unique(ordered)[1:]) in range(1, len(_SHARES)):
+        return np.pad(distinct, (0, len(_SHARES) - len(distinct)), "edge")
     if feature.kind == "date":
         step = _DAY if np.ptp(ordered) > 20 * _DAY else 1
         return np.floor(ordered[starts] / step) * step

@@ -6,13 +6,19 @@ from torch import Tensor
 
 from torchmc._errors.noise.model import traits_of
 from torchmc._inputs.rows import LogitRows
-from torchmc._ops.policy import in_blocks
+from torchmc._ops.policy import in_blocks, without_autocast
 from torchmc._solvers.features.additive import Additive
-from torchmc._solvers.features.correction import FOLDS, Blend, Correction, feature_logits, fit_correction
+from torchmc._solvers.features.correction import (
+    FOLDS,
+    Blend,
+    Correction,
+    feature_logits,
+    fit_correction,
+)
 from torchmc._solvers.features.effects import Effects, measure_effects, sample_of
 from torchmc._solvers.features.inputs import Reading
 from torchmc._solvers.features.network import Network
-from torchmc._solvers.features.ordering import in_random_folds, shuffled
+from torchmc._solvers.features.ordering import in_training_folds, shuffled
 from torchmc._solvers.features.terms import Terms
 from torchmc._solvers.splines.corrections import Corrections, corrected_logits, fit_corrections
 from torchmc._solvers.splines.overall import fit_global_curves, global_logits
@@ -66,11 +72,12 @@ class FeatureCorrection(Head):
         return FeatureEffects.of(self.encoding, Effects(*(x.cpu() for x in self._tables(Effects))))
 
     def _solve(self, rows: LogitRows) -> Tables:
-        rows, fold = in_random_folds(shuffled(rows), FOLDS)
+        rows, fold = in_training_folds(shuffled(rows), FOLDS)
         evidence, noise = reweighted(rows, traits_of(rows))
         (knots,), (values,) = fit_global_curves(evidence)
         logits = global_logits(rows.logits, knots, values)
-        correction, held_out = fit_correction(evidence.with_logits(logits), fold)
+        with without_autocast(logits[:0].float()):
+            correction, held_out = fit_correction(evidence.with_logits(logits), fold)
         # Groups come last, so that nothing moves them afterwards.
         by_group = Corrections(*[knots[:0]] * len(Corrections._fields))
         if held_out is not None:

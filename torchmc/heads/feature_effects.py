@@ -54,6 +54,7 @@ class FeatureEffects:
             if feature.kind == "category":
                 names = [f"{name} is rare", *(name_level(name, each) for each in feature.levels)]
             elif feature.kind != "code":  # whose ranges are listed
+                cuts = cuts if feature.kind == "date" else [float(f"{cut:.6g}") for cut in cuts]
                 ends = zip([-math.inf, *cuts], [*cuts, math.inf], strict=True)
                 ranges = (name_range(name, *pair, feature.kind == "date") for pair in ends)
                 names = [name_level(name, None), *ranges]

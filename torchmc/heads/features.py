@@ -30,7 +30,7 @@ def as_names(names: Iterable[str]) -> tuple[str, ...]:
 def refuse_dense(logits: Tensor) -> None:
     if is_dense(logits):
         raise ValueError(
-            f"features go with one row an example, and logits has shape {tuple(logits.shape)}; "
+            f"with features, logits must have shape (N,) or (N, K), not {tuple(logits.shape)}; "
             "give each position a row of its own, and its example as its cluster"
         )
 
@@ -67,9 +67,10 @@ def with_features(
             found = find_leaks(outcome) if len(outcome.target) else {}
             leaks |= {encoding.features[place].name: why for place, why in found.items()}
     if leaks := {name: why for name, why in leaks.items() if name not in keep}:
-        values = values[
-            :, [n for n, each in enumerate(encoding.features) if each.name not in leaks]
-        ]
+        kept = [n for n, each in enumerate(encoding.features) if each.name not in leaks]
+        values = values.index_select(
+            1, torch.tensor(kept, dtype=torch.int64, device=HOST).to(device)
+        )
         _check_any(encoding := encoding.without(leaks))
     if encoding.left_out:
         problem = f"left out {_listed(encoding)}. To read one anyway, name it in keep (--keep)."

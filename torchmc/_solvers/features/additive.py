@@ -18,7 +18,7 @@ from torchmc._ops.cells import add_cell_sums
 from torchmc._ops.policy import HOST, allocate, moved, product_dtype, row_blocks
 from torchmc._solvers.features.inputs import Reading
 from torchmc._solvers.features.terms import MOST_IN_A_SET, Sets, Terms, design
-from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, on_a_grid
+from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, Tiers, on_a_grid
 
 _TERM_BELIEF = Belief((0.03, 0.03, 0.03), overall=1.5, between_kinds=0.3, between_groups=0.7)
 _LEVEL_BELIEF = Belief((0.05, 0.05, 0.05), overall=1.5, between_kinds=0.5, between_groups=0.3)
@@ -196,6 +196,12 @@ class AdditiveFit:
         return shares[best], 1 - least / losses[0]
 
 
+def _shrinkage(belief: Belief, sets: int, size: int, device: torch.device) -> Shrinkage:
+    ones = torch.ones(1, size, dtype=torch.float64, device=HOST)
+    tiers = Tiers(*moved(device, *on_a_grid(belief, ones)))
+    return Shrinkage(tiers, tiers.log_top.new_ones(1, sets), ends_with_everyone=False)
+
+
 class _RareLevels:
     """Those of one column that have rows and no term; ``cell`` is each row's, or one past them."""
 
@@ -205,9 +211,7 @@ class _RareLevels:
         self.numbers = is_rare.nonzero()[:, 0]
         self.cell = (is_rare.cumsum(0) - 1).where(is_rare, len(self.numbers)).int()[level]
         self.effect = torch.zeros_like(self.numbers, dtype=torch.float64)
-        ones = torch.ones_like(self.effect)[None]
-        if len(self.numbers):
-            self.prior = Shrinkage(on_a_grid(_LEVEL_BELIEF, ones[:, :1]), ones, False)
+        self.prior = _shrinkage(_LEVEL_BELIEF, len(self.numbers), 1, column.device)
 
 
 class _TermPrior:
@@ -223,7 +227,9 @@ class _TermPrior:
             for first, last in pairwise(ends)
         ]
         parts = [
-            part for size in (*sizes, 1) for part in torch.arange(size, device=HOST).split(MOST_IN_A_SET)
+            part
+            for size in (*sizes, 1)
+            for part in torch.arange(size, device=HOST).split(MOST_IN_A_SET)
         ]
         slot = torch.cat([n * MOST_IN_A_SET + part % MOST_IN_A_SET for n, part in enumerate(parts)])
         turn = torch.block_diag(*turns, gram.new_full((1, 1), _INTERCEPT_SCALE))
@@ -233,8 +239,7 @@ class _TermPrior:
         self.turn, self.back, self.slot = moved(
             device, turn, turn.T / turn.square().sum(0)[:, None], slot
         )
-        ones = self.turn.new_ones(1, MOST_IN_A_SET)
-        self.shrinkage = Shrinkage(on_a_grid(_TERM_BELIEF, ones), ones.new_ones(1, len(parts)), False)
+        self.shrinkage = _shrinkage(_TERM_BELIEF, len(parts), MOST_IN_A_SET, device)
 
     def _precision(self) -> Tensor:
         return self.shrinkage.precision.flatten()[self.slot]

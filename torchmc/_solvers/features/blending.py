@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from torchmc._inputs.rows import LogitRows
+from torchmc._ops.policy import HOST
 
-_SPREADS = 0.5, 0.2, 0.25  # of the score's part, the correction's and a shift
+_PRIOR = (0.5, 0.2, 0.25), (1, 1, 0)  # the factors' spreads, and their centre
 _STEPS = 3
 
 
@@ -19,11 +20,12 @@ def fit_blend(rows: LogitRows, held_out: Tensor) -> Tensor:
     weight, correction = rows.weight_or_ones(), held_out - rows.logits
     parts = torch.stack([rows.logits, correction, torch.ones_like(correction)])
     sizes = (parts.square() @ weight / weight.sum()).sqrt().clamp(min=1e-9)
-    scale = sizes[1].clamp(max=1) / sizes * sizes.new_tensor(_SPREADS)
+    spreads, centre = torch.tensor(_PRIOR, dtype=torch.float64, device=HOST).to(sizes.device)
+    scale = sizes[1].clamp(max=1) / sizes * spreads
     parts, change = parts * scale[:, None], torch.zeros_like(scale)
     for _ in range(_STEPS):
         probs = (held_out + change @ parts).sigmoid()
         hessian = parts * (weight * probs * (1 - probs)) @ parts.T + torch.ones_like(scale).diag()
         pull = parts @ (weight * (rows.target - probs)) - change
         change += torch.linalg.solve_ex(hessian, pull).result.clamp(-1, 1)
-    return change * scale + sizes.new_tensor([1, 1, 0])
+    return change * scale + centre

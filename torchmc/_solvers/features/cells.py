@@ -50,7 +50,12 @@ class Cells:
 
 
 def quantiles(values: Tensor, count: int) -> Tensor:
-    """``(C, count - 1)`` values that cut ``(N, C)`` into equal parts, not counting gaps."""
+    """``(C, count - 1)`` values that cut ``(N, C)`` into equal parts, not counting gaps.
+
+    Each is the next larger value after the quantile, so that a tie lies below it.
+    """
     ordered, present = values.T.sort().values, (~values.isnan()).sum(0)[:, None]
     place = present * torch.arange(1, count, device=values.device) // count
-    return ordered.gather(1, place).nan_to_num(0, torch.inf, -torch.inf)
+    ordered = ordered.nan_to_num(torch.inf, torch.inf, -torch.inf).contiguous()
+    above = torch.searchsorted(ordered, ordered.gather(1, place), right=True)
+    return ordered.gather(1, above.minimum(present - 1).clamp(min=0))

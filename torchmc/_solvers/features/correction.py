@@ -67,7 +67,9 @@ def fit_correction(rows: LogitRows, fold: Tensor) -> tuple[Correction, Tensor | 
     coefficients = own * additive.coefficients
     coefficients[-1:] += shift
     additive = Additive(coefficients, own * additive.level_effect)
-    correction = Correction(reading, terms, additive, network._replace(outer=own * network.outer), Blend(of_score))
+    correction = Correction(
+        reading, terms, additive, network._replace(outer=own * network.outer), Blend(of_score)
+    )
     if not rows.groups.num_groups:
         return correction, None
     return correction, of_score * rows.logits + own * (held_out - rows.logits) + shift

@@ -25,7 +25,7 @@ class Directions(NamedTuple):
 
     def widened(self, places: list[int], width: int) -> "Directions":
         """For wider embeddings, of which only these coordinates count."""
-        spread = torch.ones_like(self.centre[:1]).expand(width).diag()[places]
+        spread = torch.eye(width, dtype=torch.float64, device=HOST)[places].to(self.centre.device)
         return Directions(self.centre @ spread, spread.T @ self.axes, self.centroids @ spread)
 
 
@@ -56,7 +56,9 @@ def find_directions(rows: LogitRows) -> tuple[Directions, Tensor]:
     power, turned = power.clamp(min=0), values @ axes
     residual = rows.weighted(rows.target - rows.logits.sigmoid())
     pull = residual @ turned
-    ridges = (power.mean() + 1e-300) * torch.logspace(-1, 3, 17).to(power)[:, None]
+    ridges = (power.mean() + 1e-300) * torch.logspace(
+        -1, 3, 17, dtype=power.dtype, device=power.device
+    )[:, None]
     inverse = 1 / (power + ridges)
     left = residual.square().sum() - (pull.square() * inverse * (2 - power * inverse)).sum(1)
     inverse = inverse[(left / (len(values) - inverse @ power).square()).argmin()]

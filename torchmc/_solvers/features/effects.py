@@ -47,7 +47,9 @@ def measure_effects(rows: LogitRows, change: Tensor, correction: Correction) -> 
     moves = torch.stack([mass / weight.sum(), (total / mass).nan_to_num()])
     size, order = change.abs().sort()
     passed = weight[order].cumsum(0)
-    at = torch.searchsorted(passed, passed[-1] * passed.new_tensor(SHARES)).clamp(max=len(size) - 1)
+    at = torch.searchsorted(passed, torch.stack([passed[-1] * share for share in SHARES])).clamp(
+        max=len(size) - 1
+    )
     return Effects(
         _sizes(rows.take(slice(_ROWS_A_FEATURE)), correction), cells.edges, moves, size[at]
     )

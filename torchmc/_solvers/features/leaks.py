@@ -16,6 +16,7 @@ GIVES_IT_AWAY = "it gives the label away"
 _ROWS_A_LABEL, _CUTTING_ROWS, _PARTS = 2**14, 512, 16
 _NEARLY_ALL, _A_LARGE_PART = 0.7, 0.2  # of the log loss
 _EXCEPTIONS = 0.005  # as a share of those that the model expects
+_FEWEST_ROWS = 5  # of the rarer outcome, under which a column may equal the label by chance
 _LEAST_SAVING = 15.0  # in log likelihood
 
 
@@ -30,6 +31,7 @@ def find_leaks(rows: LogitRows) -> dict[int, str]:
     assert rows.features is not None
     first = slice(_ROWS_A_LABEL)
     is_label = (rows.features.of(first) - rows.target[first, None]).abs().amax(0) < 1e-6
+    is_label &= (rows.target[first] != rows.target[first].median()).sum() >= _FEWEST_ROWS
     rows, cells = _balanced_sample(as_outcomes(rows))
     assert rows.features is not None
     (knots,), (values,) = fit_global_curves(rows)
@@ -62,7 +64,7 @@ def _balanced_sample(rows: LogitRows) -> tuple[LogitRows, Cells]:
     sides = [side for side in sides if len(side)]
     cuts = [quantiles(rows.features.of(evenly(side, _CUTTING_ROWS)), _PARTS) for side in sides]
     edges = torch.cat(cuts, 1)
-    # A value that many rows share gets a cell of its own.
+    # A value at an edge gets a cell of its own, since many rows may share it.
     edges = torch.cat([edges, edges.nextafter(edges.new_full((), torch.inf))], 1).sort().values
     taken = [evenly(side, _ROWS_A_LABEL) for side in sides]
     weight = rows.weight_or_ones()

@@ -21,14 +21,14 @@ from torchmc._ops.replay import repeatable
 from torchmc._solvers.features.terms import Terms, design
 
 MOST_CHECKS = 60
-_UNITS = 64
+_UNITS = 48
 _START_SPREAD, _START_BIAS = 2.0, -0.3
 _RATE, _MOMENTUM, _MEMORY = 0.01, 0.9, 0.999  # Adam's (Kingma and Ba, 2015)
 _SPARSITY = 0.15  # of the rate: how far each step pulls a weight of the first layer to zero
 _BATCH, _SMALL = 256, 16_000  # past that many rows, batches grow as their root
 _STEPS_A_CHECK = 15, 40  # on few rows a pass is between these; on many, a check each quarter pass
-_PATIENCE = 8  # checks
-_PROGRESS = 1e-4  # the least fall, as a share of the loss
+_PATIENCE = 6  # checks
+_PROGRESS = 3e-4  # the least fall, as a share of the loss
 _LATER = 0.2  # the share of the best gain that a later check may have lost, and still be taken
 _CHECKED_ROWS = 2**16
 
@@ -43,6 +43,14 @@ class Network(NamedTuple):
 
 def hidden_units(terms: Tensor, network: Network) -> Tensor:
     return torch.addmm(network.bias[:, None], network.inner, terms).relu_()
+
+
+class _Block(NamedTuple):
+    """Some ``rows`` of one ``fold``, and their ``inputs``."""
+
+    fold: int
+    rows: Tensor
+    inputs: Tensor
 
 
 class Training:
@@ -62,7 +70,7 @@ class Training:
         self.rng = np.random.default_rng(0)  # on the host, so that devices agree
 
         units = self.folds * _UNITS
-        inner = self.rng.normal(0, _START_SPREAD / math.sqrt(self.width), units * self.width)
+        inner = self.rng.normal(0, _START_SPREAD / math.sqrt(self.width or 1), units * self.width)
         start = np.concatenate([inner, np.full(units, _START_BIAS), np.zeros(units)])
         self.point = torch.from_numpy(start).to(fold.device, product_dtype(fold.device))
         self.average, self.best = self.point.clone(), self.point.clone()
@@ -74,7 +82,7 @@ class Training:
         batch = min(size, int(_BATCH * math.sqrt(max(1, size / _SMALL))))
         a_pass = size // batch
         between = max(int(np.clip(a_pass, *_STEPS_A_CHECK)), a_pass // 4)
-        steps, checked = self._steps(batch, between), self._by_fold(_CHECKED_ROWS)
+        steps, checked = self._steps(batch, between), list(self._by_fold(_CHECKED_ROWS))
         first = least = self._loss(checked, self.average)
         waited = 0
         for _ in range(MOST_CHECKS):
@@ -96,32 +104,30 @@ class Training:
     def held_out_logits(self, rows: int) -> Tensor:
         """Those of the first rows, each by the fit that left out its fold."""
         logits = torch.empty_like(self.target[:rows], dtype=torch.float64)
-        for number, own in self._by_fold(rows):
-            logits[own] = self._logits(number, own, self.best).double()
+        for block in self._by_fold(rows):
+            logits[block.rows] = self._logits(block, self.best).double()
         return logits
 
     def _parts(self, flat: Tensor) -> Network:
         units = self.folds * _UNITS
         inner, bias, outer = flat.split([units * self.width, units, units])
-        return Network(inner.view(units, -1), bias, outer)
+        return Network(inner.view(units, self.width), bias, outer)
 
-    def _by_fold(self, rows: int) -> list[tuple[int, Tensor]]:
-        """Blocks of the first rows, each within one fold."""
-        folds = ((self.fold[:rows] == number).nonzero()[:, 0] for number in range(self.folds))
-        return [
-            (number, own[block])
-            for number, own in enumerate(folds)
-            for block in row_blocks(len(own), self.width, own.device)
-        ]
+    def _by_fold(self, rows: int) -> Iterator[_Block]:
+        """The first rows."""
+        for number in range(self.folds):
+            own = (self.fold[:rows] == number).nonzero()[:, 0]
+            for block in row_blocks(len(own), self.width, own.device):
+                yield _Block(number, own[block], self.inputs[:, own[block]])
 
-    def _logits(self, number: int, own: Tensor, flat: Tensor) -> Tensor:
-        network = Network(*(part.chunk(self.folds)[number] for part in self._parts(flat)))
-        terms = design(self.inputs[:, own], self.terms).to(flat.dtype)
-        return network.outer @ hidden_units(terms, network) + self.offsets[number, own]
+    def _logits(self, block: _Block, flat: Tensor) -> Tensor:
+        network = Network(*(part.chunk(self.folds)[block.fold] for part in self._parts(flat)))
+        terms = design(block.inputs, self.terms).to(flat.dtype)
+        return network.outer @ hidden_units(terms, network) + self.offsets[block.fold, block.rows]
 
-    def _loss(self, blocks: list[tuple[int, Tensor]], flat: Tensor) -> float:
-        logits = torch.cat([self._logits(*block, flat) for block in blocks]).double()
-        own = torch.cat([own for _, own in blocks])
+    def _loss(self, blocks: list[_Block], flat: Tensor) -> float:
+        logits = torch.cat([self._logits(block, flat) for block in blocks]).double()
+        own = torch.cat([block.rows for block in blocks])
         return float((softplus(logits) - self.target[own] * logits) @ self.weight[own].double())
 
     def _steps(self, batch: int, memory: int) -> Iterator[None]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmc._errors.noise.model import traits_of
-from torchmc._errors.noise.weights import both_weights, label_tilt
+from torchmc._errors.noise.weights import label_tilt
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import HOST
 from torchmc._solvers.features.cells import Cells
@@ -63,13 +63,14 @@ def surprise(sums: Tensor) -> Tensor:
 def search_rows(rows: LogitRows) -> tuple[LogitRows, Tensor]:
     """Shuffled rows, globally recalibrated and thinned to a bounded number; and their raw logits.
 
-    A row stays with a chance that grows with its residual, so rare events all do. Of the weights,
-    only what depends on the label is kept: the rest would add noise, and show no error better.
+    A row stays with a chance that grows with its residual, so rare events all do. Weights that
+    depend on the label are traded for a shift of the logit, as in a case-control study, which has
+    less noise.
     """
     if traits_of(rows).weighted:
-        scored = rows.with_probs(rows.logits.sigmoid())
-        if_0, if_1 = both_weights(scored, label_tilt(scored))
-        rows = replace(rows, weight=rows.weight_or_ones() / torch.lerp(if_1, if_0, scored.probs))
+        tilt = label_tilt(rows.with_probs(rows.logits.sigmoid()))
+        weight = rows.weight_or_ones() * (-tilt * rows.target).exp()
+        rows = replace(rows, weight=weight, logits=rows.logits - tilt)
     rows, _ = reweighted(rows, traits_of(rows))
     (knots,), (values,) = fit_global_curves(rows)
     raw, rows = rows.logits, rows.with_logits(global_logits(rows.logits, knots, values))
@@ -122,7 +123,9 @@ class Search:
         for feature in list(best.segment):
             if rest := {other: mask for other, mask in best.segment.items() if other != feature}:
                 without = Found(self._score(rest), rest)
-                best = max([best, without, *self._extended(rest)], key=lambda each: round(each.score, 6))
+                best = max(
+                    [best, without, *self._extended(rest)], key=lambda each: round(each.score, 6)
+                )
         return best
 
     def _distinct(self, segments: list[Segment]) -> list[Segment]:
