@@ -21,11 +21,11 @@ class WithFeatures(mc.FeatureCorrection):
 
     @staticmethod
     def features_of(logits):
-        logits = as_tensor(logits, "logits").double()
+        logits = as_tensor(logits, "logits").float()
         if logits.ndim > 1:
             logits = logits.flatten(1)
             logits = logits[:, -1] - logits[:, 0] * (logits.shape[1] > 1)
-        return torch.stack([logits.abs(), logits.floor()], 1)
+        return torch.stack([(4 * logits).floor().abs(), logits.floor()], 1)
 
 
 BINARY_HEADS = [

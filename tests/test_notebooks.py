@@ -12,6 +12,7 @@ CLAIMS = {
     "['multicalibrate', 'leave']",
     "2_the_paper_on_a_table": "summary.query('method == \"ERM\"')"
     ".eval('max_smece > noise_floor').tolist() == [False, True]",
+    "4_no_groups_needed": "found.flagged[0] and after.smece.max() < before.smece.max() / 2",
     "3_an_image_model": "probs.shape[1] == 10 and (probs.sum(1) - 1).abs().max() < 1e-5",
 }
 
