@@ -22,9 +22,9 @@ from torchmc._solvers.features.terms import Terms, design
 
 MOST_CHECKS = 60
 _UNITS = 48
-_START_SPREAD, _START_BIAS = 2.0, -0.3
+_START_SPREAD, _START_BIAS = 1.3, -0.1
 _RATE, _MOMENTUM, _MEMORY = 0.01, 0.9, 0.999  # Adam's (Kingma and Ba, 2015)
-_SPARSITY = 0.15  # of the rate: how far each step pulls a weight of the first layer to zero
+_SPARSITY = 0.18  # of the rate: how far each step pulls a weight of the first layer to zero
 _BATCH, _SMALL = 256, 16_000  # past that many rows, batches grow as their root
 _STEPS_A_CHECK = 15, 40  # on few rows a pass is between these; on many, a check each quarter pass
 _PATIENCE = 6  # checks
