@@ -103,7 +103,9 @@ def _beside_ridge(logits: Tensor, target: Tensor, vectors: Tensor, fit: slice, t
     overall = torchmc.GroupSplines().fit(logits[fit], target[fit])(logits)
     probs = [overall[test]]
     for inputs in vectors.numpy(), torch.cat([vectors, overall.logit()[:, None]], 1).numpy():
-        search = LogisticRegressionCV(Cs=np.logspace(-4, 1, 11), scoring="neg_log_loss")
+        search = LogisticRegressionCV(
+            Cs=np.logspace(-4, 1, 11), scoring="neg_log_loss", max_iter=1000
+        )
         ridge, theirs = timed(
             partial(make_pipeline(StandardScaler(), search).fit, inputs[fit], target[fit])
         )

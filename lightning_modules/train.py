@@ -85,6 +85,7 @@ class TrainCLI(LightningCLI):
             group_names=data.groups.names,
             task="multilabel" if data.multilabel else task,
             output_names=data.output_names,
+            verbose=False,  # the command prints both audits side by side
         )
         settings = self.config_init["trainer"]
         given = settings["callbacks"] or []

@@ -20,7 +20,7 @@ PLANTED = {
     "income is missing & owner=1": lambda t: t["income"].isna() & t["owner"],
     "day>=2025-": lambda t: t["day"] >= "2025-08-01",
     "day:weekday in {Sat, Sun}": lambda t: t["day"].dt.weekday >= 5,
-    "day:month=12": lambda t: t["day"].dt.month == 12,
+    "day:month=Dec": lambda t: t["day"].dt.month == 12,
 }
 
 

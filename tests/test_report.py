@@ -1,4 +1,5 @@
 import dataclasses
+import datetime
 import re
 
 import numpy as np
@@ -33,14 +34,18 @@ def page_of(audit, folder):
 def test_the_page_has_the_verdict_and_every_group_worst_first(tmp_path):
     audit = audited(group_names=["off", "b", "c", "empty"])
     page = page_of(audit, tmp_path)
-    assert page.h1.text == "Verdict: multicalibrate"
-    assert page.header.p.text == audit.summary
+    assert page.h1.text == "Some groups need a correction of their own"
+    assert page.header.p.text.split(". ")[:2] == audit.summary.split(". ")[:2]
+    assert "GroupSplines" not in page.text
+    assert f"{datetime.date.today()} by torchmc {torchmc.__version__}" in page.dl.text
     table = [[cell.text for cell in row.select("th, td")] for row in page.select("tbody tr")]
     assert [table[index][0] for index in (0, 1, -1)] == ["Everyone", "off", "empty"]
     fields = ("mean_score", "observed_rate", "ece", "smece", "noise_floor")
     numbers = [f"{getattr(audit, field)[0]:.3f}" for field in fields]
     assert table[1][2:8] == [f"{audit.count[0]:,}", *numbers]
-    assert table[1][-1] == "yes"
+    assert table[1][-1] == (
+        "too high" if audit.mean_score[0] > audit.observed_rate[0] else "too low"
+    )
     assert len(page.select("figure")) == 4  # everyone and the three groups with rows
     assert "nan" not in str(page.body).lower()
 

@@ -28,6 +28,8 @@ from torchmc._inputs.positions import every_position
 from torchmc._inputs.scoring import as_scored, in_standard_form
 from torchmc._inputs.tasks import TaskName, task_named, task_of
 from torchmc._ops.policy import can_look, working_device
+from torchmc.groups import Groups
+from torchmc.groups.reading import members_by
 
 Reduction = Literal["max", "mean", "none"]
 
@@ -43,7 +45,7 @@ class _GroupError(Metric):
 
     def __init__(
         self,
-        num_groups: int,
+        num_groups: int | Groups,
         reduction: Reduction,
         cells: Cells,
         *,
@@ -58,6 +60,8 @@ class _GroupError(Metric):
         super().__init__(**{"dist_sync_fn": _gathered_alike if many else None, **kwargs})
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction must be 'max', 'mean' or 'none', not {reduction!r}")
+        self.groups = num_groups if isinstance(num_groups, Groups) else None
+        num_groups = len(num_groups) if isinstance(num_groups, Groups) else num_groups
         self.num_groups = check_count("num_groups", num_groups, MAX_GROUPS + 1)
         self.reduction, self.task, self.ignore_index = reduction, task, ignore_index
         self._cells, self._task, self._many = cells, named, many
@@ -78,7 +82,7 @@ class _GroupError(Metric):
         self, probs: ArrayLike, target: ArrayLike, groups: ArrayLike, weight: ArrayLike
     ) -> tuple[Given, bool]:
         """The batch, and whether its values are checked. Where that would wait, compute() does."""
-        batch = Batch(as_tensor(probs, "probs"), target, groups, weight)
+        batch = Batch(as_tensor(probs, "probs"), target, members_by(self.groups, groups), weight)
         device = working_device(batch.logits.device)
         if device != self.sums.device and device != working_device(self.sums.device):
             raise RuntimeError(
@@ -180,7 +184,7 @@ class GroupSmoothECE(_GroupError):
     """:func:`~torchmc.functional.smooth_ece` of each group, over any number of batches and ranks.
 
     Args:
-        num_groups: G.
+        num_groups: G; or fitted ``Groups``, and then ``update`` takes raw columns too.
         reduction: ``"max"`` or ``"mean"`` over the groups that have rows, or ``"none"``.
         task: As for :func:`torchmc.audit`, whose shapes it takes.
         num_classes, num_labels: K. By default the first batch tells.
@@ -193,7 +197,9 @@ class GroupSmoothECE(_GroupError):
     tensor([0.2000, 0.4000])
     """
 
-    def __init__(self, num_groups: int, reduction: Reduction = "max", **kwargs: Any) -> None:
+    def __init__(
+        self, num_groups: int | Groups, reduction: Reduction = "max", **kwargs: Any
+    ) -> None:
         super().__init__(num_groups, reduction, MESH, **kwargs)
 
     def _errors(self, residuals: Tensor) -> Tensor:
@@ -204,7 +210,7 @@ class GroupECE(_GroupError):
     """:func:`~torchmc.functional.ece` of each group, over any number of batches and ranks.
 
     Args:
-        num_groups: G.
+        num_groups: G; or fitted ``Groups``, and then ``update`` takes raw columns too.
         reduction: ``"max"`` or ``"mean"`` over the groups that have rows, or ``"none"``.
         n_bins: The number of equal-width bins.
         kwargs: As for :class:`GroupSmoothECE`, such as ``task``.
@@ -214,7 +220,11 @@ class GroupECE(_GroupError):
     """
 
     def __init__(
-        self, num_groups: int, reduction: Reduction = "max", n_bins: int = 10, **kwargs: Any
+        self,
+        num_groups: int | Groups,
+        reduction: Reduction = "max",
+        n_bins: int = 10,
+        **kwargs: Any,
     ) -> None:
         super().__init__(num_groups, reduction, bins(n_bins), **kwargs)
         self.n_bins = n_bins

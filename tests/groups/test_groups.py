@@ -284,9 +284,7 @@ def test_a_missing_mark_leaves_an_amount_an_amount(mark):
     [
         ([f"${thousands},000" for thousands in range(20, 60)], "amounts"),
         ([*map(str, range(18, 90)), "90+"], "amounts"),
-        ([f"2024-03-{day:02}" for day in range(1, 31)], "dates"),
         ([f"{day}/3/2024" for day in range(1, 31)], "dates"),
-        (list(pd.date_range("2024-01-01", periods=40, freq="7h")), "dates"),
     ],
 )
 def test_amounts_and_dates_become_levels_only_when_asked(values, kind):

@@ -30,6 +30,7 @@ from torchmc._inputs.rows import ProbRows
 from torchmc._inputs.scoring import as_scored, in_standard_form
 from torchmc._inputs.tasks import TOP_LABEL, Task, TaskName, task_named, task_of
 from torchmc._ops.policy import working_device
+from torchmc.groups.reading import read_groups
 
 _MOST_CLASSES = 1000  # the most often predicted
 
@@ -72,7 +73,8 @@ def audit(
             the model was not fitted to. Of dense ones, ``(N, C, d1, ...)``, a bounded sample of
             positions is audited, with each example as a cluster.
         target: ``(N,)`` labels, 0/1 or soft; class numbers; or ``(N, K)`` for many labels.
-        groups: ``(N, G)`` membership or, with ``group_names``, ``(N,)`` ids.
+        groups: ``(N, G)`` membership; a table of raw columns, which brings its names; or, with
+            ``group_names``, ``(N,)`` ids.
         task: ``"multiclass"`` and ``"multilabel"`` test every pair of an output and a group.
             The default is ``"binary"`` or, for K > 2, ``"top_label"``.
         group_names: G names.
@@ -98,6 +100,7 @@ def audit(
     """
     check_settings(alpha, tolerance, simulations)
     named, probs = task_named(task), as_tensor(probs, "probs")
+    groups, group_names, _ = read_groups(groups, group_names)
     if top_label or predicted is not None:
         if named not in (None, TOP_LABEL):
             raise ValueError(f"top_label and predicted do not go with task={task!r}")
@@ -130,7 +133,7 @@ def audit_scored(
     output_names: Sequence[str] | None,
 ) -> Audit:
     """For rows of the probabilities that the task scores, and their outcomes."""
-    ids, many = _ids(batch.groups, group_names), bool(task.output)
+    ids, many = ids_among(batch.groups, group_names), bool(task.output)
     given = scored_rows(*batch[:4], ids, strict=True, many=many)
     given = given if batch.groups is not None else given._replace(groups=given.groups[:, :0])
     names = name_groups(group_names, given.groups.shape[1])
@@ -150,7 +153,7 @@ def audit_scored(
     )
 
 
-def _ids(groups: ArrayLike, names: Sequence[str] | None) -> int | None:
+def ids_among(groups: ArrayLike, names: Sequence[str] | None) -> int | None:
     """How many groups ``(N,)`` ids stand for."""
     if groups is None or names is None or np.ndim(groups) != 1:
         return None

@@ -56,7 +56,7 @@ class Examination:
         by_score = residuals_by_cell(rows, MESH)
         by_rank = test.means(rows, scale.at_rank(rows.probs, NODES), torch.sub)
         self.surprise, smece = test.surprise(by_rank), smooth_error(by_score)
-        self.reliability = reliability_curves(rows, noise, scale, by_score, smece)
+        self.reliability = reliability_curves(rows, noise, scale, by_score, smece, to_draw=True)
 
         events = rows.groups.totals(lambda block: (part := rows.take(block)).weighted(part.target))
         expected = (events + by_rank.sum(1).nan_to_num() * noise.total).clamp(min=0)

@@ -35,12 +35,17 @@ from torchmc._figures.style import (
 
 @styled
 def plot_reliability(
-    audit: Judged, group: int | str | None = None, *, output: int | str | None = None
+    audit: Judged,
+    group: int | str | None = None,
+    *,
+    output: int | str | None = None,
+    after: Judged | None = None,
 ) -> Figure:
     """The smoothed reliability diagram of one group, by index or name, or of everyone.
 
     The curve is thick where the rows are. A calibrated model's would keep to the grey band. Of
-    many classes or labels it shows ``output``, or else the worst.
+    many classes or labels it shows ``output``, or else the worst. The curve of a second audit of
+    the same groups, ``after``, is drawn over it.
 
     >>> import torch, torchmc
     >>> probs = torch.linspace(0, 1, 500)
@@ -54,6 +59,7 @@ def plot_reliability(
         if (output := audit.worst[0] if output is None else output) not in audit.outputs:
             raise ValueError(f"The audit has no labels of {output!r}.")
         audit, of_output = audit.outputs[output], f"{output}: "
+        after = after.outputs[output] if isinstance(after, JudgedByOutput) else after
     elif output is not None:
         raise ValueError('output goes with an audit whose task is "multiclass" or "multilabel".')
     names = audit.names + audit.class_names
@@ -71,7 +77,7 @@ def plot_reliability(
     figure = Figure(figsize=(4.2, 4.4))
     axes = figure.add_subplot()
     colour, decimals = OFF if line.flagged else FINE, decimals_of(audit)
-    is_drawn = density > sparse_density(audit)
+    is_drawn = (density > sparse_density(audit)) & np.isfinite(rate)
     lower, upper = (values.clip(mesh[0], mesh[-1]) for values in (lower, upper))
     axes.fill_between(mesh, lower, upper, where=is_drawn, color=BAND, linewidth=1.5)
     if curves.in_log_odds:
@@ -87,6 +93,22 @@ def plot_reliability(
         _draw_with_relplot(axes, mesh, rate, density, line.smece, colour)
         note = f"noise floor: {line.noise_floor:.{decimals}f}"
         axes.text(0.05, 0.84, note, color=MUTED, zorder=1000)
+    if after is not None:
+        later, ends = after.reliability, mesh[[0, -1]]
+        is_dense = as_array(later.density[index]) > sparse_density(after)
+        curve = np.where(is_dense, as_array(later.rate[index]).clip(*ends), np.nan)
+        axes.plot(
+            as_array(later.mesh),
+            curve,
+            color=INK,
+            linewidth=1.8,
+            zorder=1001,
+            scalex=False,
+            scaley=False,
+        )
+        labels = "before", f"after, smECE {lines_of(after)[index].smece:.{decimals}f}"
+        lines = [Line2D([], [], color=each, linewidth=2.5) for each in (colour, INK)]
+        axes.legend(lines, labels, loc="lower right")
     across, up = audit.task.axes
     axes.set(xlabel=across, ylabel=up)
     axes.set_title(

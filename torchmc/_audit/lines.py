@@ -32,6 +32,12 @@ class Line(NamedTuple):
     concern: int  # 1 for a culprit, and 2 for one that the summary may name
     tolerance: float
 
+    @property
+    def direction(self) -> int:
+        """1 if the scores are mostly too high, -1 if too low, and 0 if about as much of each."""
+        bias = self.mean_score - self.observed_rate
+        return 0 if not abs(bias) >= self.error / 2 else 1 if bias > 0 else -1
+
 
 _lines: WeakKeyDictionary[Judged, list[Line]] = WeakKeyDictionary()
 

@@ -186,6 +186,7 @@ def noise_floor(
     The mean over simulations is the error that a perfectly calibrated model shows on these rows.
     Without the labels it cannot allow for clusters, or weights that depend on them; an audit does.
 
+    >>> import torch
     >>> round(noise_floor(torch.linspace(0.05, 0.6, 45), simulations=2000).mean().item(), 2)
     0.08
     """

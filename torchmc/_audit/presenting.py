@@ -1,5 +1,6 @@
 """The result of an audit, with the ways to show it."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,17 @@ from torchmc._inputs.tasks import TOP_LABEL
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def as_json(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With None for NaN and infinities."""
+    return [
+        {
+            key: None if isinstance(x, float) and not math.isfinite(x) else x
+            for key, x in record.items()
+        }
+        for record in records
+    ]
 
 
 class Audit(Judged):
@@ -33,10 +45,7 @@ class Audit(Judged):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the curves, ready for JSON: NaN becomes None."""
-        *groups, overall = (
-            {key: None if value != value else value for key, value in record.items()}
-            for record in self.records()
-        )
+        *groups, overall = as_json(self.records())
         return {
             **self._verdict_as_dict(),
             "overall": overall,
@@ -56,14 +65,19 @@ class Audit(Judged):
         """A table of this audit and a later one of the same rows, and both verdicts."""
         return printing.comparison(self, after)
 
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page: the verdict, errors against noise, and diagrams."""
+    def to_html(self, path: str | os.PathLike[str], about: Mapping[str, str] | None = None) -> None:
+        """Write one self-contained page. ``about`` says what it describes, such as which file."""
         from torchmc._audit.report import write_html
 
-        write_html(self, path)
+        write_html({"": self}, path, about)
 
     def __repr__(self) -> str:
         return printing.report(self)
+
+    def _repr_html_(self) -> str:
+        return printing.as_html(
+            printing.audit_table(self, printing.MOST_IN_A_NOTEBOOK), self.summary
+        )
 
 
 class AuditByOutput(JudgedByOutput, Audit):

@@ -9,7 +9,8 @@ from torchmc._inputs.slips import BACKWARDS
 _MOST_LISTED = 3
 
 
-def summary(audit: Judged) -> str:
+def summary(audit: Judged, plain: bool = False) -> str:
+    """``plain`` is for someone who reads a report, and so names no class or argument."""
     advise = {
         "leave": _leave,
         "undecided": _undecided,
@@ -17,12 +18,13 @@ def summary(audit: Judged) -> str:
         "multicalibrate": _multicalibrate,
     }
     if isinstance(audit, JudgedByOutput):
-        sentences = _of_many(audit)
+        sentences = _of_many(audit, plain)
     else:
-        sentences = [advise[audit.verdict](audit, lines_of(audit))]
+        sentences = [advise[audit.verdict](audit, lines_of(audit), plain)]
         if audit.backwards:
             whose = "The scores" if audit.gain is None else "The scores that the head is given"
-            sentences.insert(0, BACKWARDS.replace("the scores", whose, 1) + ".")
+            problem = BACKWARDS.partition(";")[0] if plain else BACKWARDS
+            sentences.insert(0, problem.replace("the scores", whose, 1) + ".")
     if empty := int((torch.atleast_2d(audit.count) == 0).all(0).sum()):
         sentences.append(f"Nothing is known of the groups without rows ({empty}).")
     if audit.searched:
@@ -36,7 +38,7 @@ def summary(audit: Judged) -> str:
     return " ".join([*sentences, audit.task.note]).rstrip()
 
 
-def _of_many(audit: JudgedByOutput) -> list[str]:
+def _of_many(audit: JudgedByOutput, plain: bool) -> list[str]:
     task, outputs = audit.task, audit.outputs
     alike = [name for name in audit.worst if outputs[name].verdict == audit.verdict]
     one, of_all = outputs[alike[0]], f"of the {len(outputs):,} {task.outputs}"
@@ -61,7 +63,7 @@ def _of_many(audit: JudgedByOutput) -> list[str]:
             f"{audit.verdict.capitalize()}: {share} {'are' if alike[1:] else 'is'} off {how}.",
             f'The worst is "{alike[0]}": {_what_is_off(one, found)}',
             f"Next: {_listed(alike[1:])}." * (len(alike) > 1),
-            _after_head(audit) if audit.gain else f"Fit {task.default_head} on held-out rows.",
+            _advice(audit, task.default_head, plain),
         ]
     unsure = [name for name, each in outputs.items() if each.verdict == "undecided"]
     for names, remark in (
@@ -98,7 +100,7 @@ def _fault(audit: Judged, group: Line) -> str:
     bias = group.mean_score - group.observed_rate
     if not group.flagged:
         how = "not clearly off"
-    elif abs(bias) < group.error / 2:
+    elif not group.direction:
         how = f"too high at some scores and too low at others, by {_points(group.error)}"
     else:
         how = f"too {'high' if bias > 0 else 'low'} by {_points(bias)}"
@@ -130,41 +132,47 @@ def _what_is_off(audit: Judged, found: list[Line]) -> str:
     return f'{text} For "{worst.name}" they are {_fault(audit, worst)}.'
 
 
-def _multicalibrate(audit: Judged, found: list[Line]) -> str:
+def _multicalibrate(audit: Judged, found: list[Line], plain: bool) -> str:
     named = [culprit for culprit in audit.culprits if culprit.named]
     text = f"Multicalibrate: {_what_is_off(audit, found)}"
     if others := len(audit.culprits) - len(named):
         text += f" The table marks {others:,} more, which may only overlap with these."
     of_classes = any(culprit.name in audit.class_names for culprit in named)
-    head = "GroupSoftmax" if of_classes else audit.task.default_head
-    advice = f"Fit {head} with these groups on held-out rows."
-    if audit.searched:
-        advice = "Fit FeatureCorrection with these features on held-out rows."
-    if audit.gain is not None:
-        advice = _after_head(audit) + " GroupSoftmax is the head that mends classes." * of_classes
+    head = f"{'GroupSoftmax' if of_classes else audit.task.default_head} with these groups"
+    advice = _advice(
+        audit, "FeatureCorrection with these features" if audit.searched else head, plain
+    )
+    if audit.gain is not None and of_classes and not plain:
+        advice += " GroupSoftmax is the head that mends classes."
     return f"{text} {advice}"
 
 
-def _recalibrate(audit: Judged, found: list[Line]) -> str:
+def _recalibrate(audit: Judged, found: list[Line], plain: bool) -> str:
     text = f"Recalibrate: {_what_is_off(audit, found)}"
     if audit.backwards:
         return text
     if len(found) > 1:
         text += " No group stands out once one correction is made for everyone."
-    if audit.gain is not None:
-        return f"{text} {_after_head(audit)}"
-    return f"{text} Fit GroupSplines, or a global head such as PlattScaling, on held-out rows."
+    return f"{text} {_advice(audit, 'GroupSplines, or a global head such as PlattScaling,', plain)}"
 
 
-def _after_head(audit: Judged) -> str:
-    assert audit.gain is not None
+def _advice(audit: Judged, head: str, plain: bool) -> str:
+    if audit.gain is None:
+        return (
+            "A correction should be fitted on other rows."
+            if plain
+            else f"Fit {head} on held-out rows."
+        )
     before, after = (rounded(loss, 4, digits=4) for loss in audit.gain[:2])
+    text = f"This is after the {'correction' if plain else 'head'}, which "
     if audit.gain.log_loss_after < audit.gain.log_loss_before:
-        text = f"This is after the head, which lowered the log loss from {before} to {after}."
+        text += f"lowered the log loss from {before} to {after}."
     else:
-        text = f"This is after the head, which left the log loss at {after}, from {before}."
+        text += f"left the log loss at {after}, from {before}."
     if audit.verdict == "multicalibrate" and not audit.gain.reads_groups:
-        return f"{text} It ignores groups; {audit.task.default_head} reads them."
+        return f"{text} It ignores groups" + (
+            "." if plain else f"; {audit.task.default_head} reads them."
+        )
     return f"{text} More calibration rows, like these, would help it mend the rest."
 
 
@@ -178,21 +186,21 @@ def _unseen(audit: Judged, found: list[Line]) -> str:
     return f"With these rows, an error of up to {unseen} could have gone unseen."
 
 
-def _leave(audit: Judged, found: list[Line]) -> str:
+def _leave(audit: Judged, found: list[Line], plain: bool) -> str:
     return (
         "Leave the model as it is: no error is both beyond sampling noise and clearly larger than "
         f"{_points(audit.tolerance)}{_counts(audit, found[-1])}. {_unseen(audit, found)}"
     )
 
 
-def _undecided(audit: Judged, found: list[Line]) -> str:
+def _undecided(audit: Judged, found: list[Line], plain: bool) -> str:
     everyone = found[-1]
     text = (
         f"Undecided: {everyone.rows:,} rows are too few to judge by{_counts(audit, everyone)}. An "
         f"error of up to {_points(everyone.detectable)} over all of them could have gone unseen. "
         f"About {audit.rows_needed:,} rows like these would do."
     )
-    if audit.weighted:
+    if audit.weighted and not plain:
         text += (
             " If a weight is the number of observations that its row stands for, pass it as count "
             "(--count) instead."

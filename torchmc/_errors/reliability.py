@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchmc._errors.noise.model import Noise, measured_noise, traits_of
 from torchmc._errors.scale import Scale
@@ -27,7 +28,8 @@ class Reliability(NamedTuple):
     A calibrated model's ``rate`` lies between ``lower`` and ``upper`` at 95% of the points.
     All three are NaN far from any score. ``density`` integrates to 1; ``smece`` is ``(G,)``.
 
-    For a rare outcome the mesh takes equal steps in log odds, and ``density`` is along those.
+    For a rare outcome, or scores that crowd at the ends, the mesh takes equal steps in log odds,
+    and ``density`` is along those.
     """
 
     mesh: Tensor
@@ -47,22 +49,30 @@ def _density_on_mesh(mass: Tensor, width: Tensor) -> Tensor:
 
 
 def reliability_curves(
-    rows: ProbRows, noise: Noise, scale: Scale, residuals: Tensor, smece: Tensor
+    rows: ProbRows,
+    noise: Noise,
+    scale: Scale,
+    residuals: Tensor,
+    smece: Tensor,
+    to_draw: bool = False,
 ) -> Reliability:
-    """Curves for checked rows whose mean residuals by score, and smECE, are known."""
+    """Curves for checked rows whose mean residuals by score, and smECE, are known.
+
+    ``to_draw``, they end where the nearest row is further than half the smoothing's width.
+    """
 
     def spread(block: slice) -> tuple[Tensor, ...]:
         part = rows.take(block)
         amounts = [part.weight_or_ones(), noise.of_rows[block]]
-        if scale.is_rare:
+        if scale.in_log_odds:
             amounts += [part.weighted(part.probs), part.weighted(part.probs - part.target)]
         return MESH.spread(scale.drawn(part.probs), torch.stack(amounts))
 
-    sums = residuals.new_zeros(4 if scale.is_rare else 2, *residuals.shape)
+    sums = residuals.new_zeros(4 if scale.in_log_odds else 2, *residuals.shape)
     sums, total = rows.groups.add_sums(sums, spread), noise.total[:, None]
     mass, nodes = sums[0] / total, scale.mesh(NODES)
     variance = sums[1] * (noise.standard_error.square() / sums[1].sum(1)).nan_to_num()[:, None]
-    if scale.is_rare:
+    if scale.in_log_odds:
         width, (scores, residuals) = smece * 0 + _WIDTH_IN_LOG_ODDS, sums[2:] / total
     else:
         width, scores = smece.clamp(*_DRAWN_WIDTHS), mass * nodes
@@ -72,6 +82,16 @@ def reliability_curves(
 
     density, mesh = smoothed(mass, width).clamp(min=0), nodes[::4]
     support = density.masked_fill(density < 1e-3 * scale.zoom, math.nan)
+    if to_draw:
+        node, reach = (
+            torch.arange(0, NODES, 4, device=mass.device),
+            (width * NODES / 2).nan_to_num().long()[:, None],
+        )
+        passed = pad((mass > 0).cumsum(1), (1, 0))
+        before, through = (
+            passed.gather(1, x.clamp(0, NODES)) for x in (node - reach, node + reach + 1)
+        )
+        support.masked_fill_(before == through, math.nan)
     expected = smoothed(scores, width) / support
     rate = expected - smoothed(residuals, width) / support
     # The kernel's square is a narrower Gaussian, twice as heavy where it meets its reflection.
@@ -80,7 +100,9 @@ def reliability_curves(
     squared = smoothed(variance, width / math.sqrt(2)).clamp(min=0)
     margin = 1.96 * (squared * overlap / (2 * math.sqrt(math.pi) * width[:, None])).sqrt() / support
     curves = torch.stack([rate, expected - margin, expected + margin]).clamp_(0, 1)
-    if scale.is_rare:  # smoothing pulls toward the crowd, which this axis would show as an error
+    if (
+        scale.in_log_odds
+    ):  # smoothing pulls toward the crowd, which this axis would show as an error
         pull = expected.clamp(mesh[0], mesh[-1]).logit() - mesh.logit()  # none from off the axis
         curves = (curves.logit() - pull).sigmoid()
     return Reliability(mesh, curves[0], density, curves[1], curves[2], smece)

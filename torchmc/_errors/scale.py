@@ -11,6 +11,7 @@ from torchmc._ops.policy import in_blocks, row_blocks
 
 RARE = 0.1  # an outcome with a lower rate is judged as if it were magnified to this one
 _FARTHEST, _CELLS = 20.0, 4000  # logits are told apart to 0.01
+_SURE, _CROWD = 3.9, 2 / 3  # a logit beyond 98%, and the share of such that makes a crowd
 _OFF_AXIS = 0.001  # the share of the scores beyond each end of a log-odds axis
 
 
@@ -26,6 +27,7 @@ class Scale:
     Attributes:
         rate: The rate of the rarer outcome. If that never happened, the rate that was predicted.
         zoom: 1 for a common outcome, and otherwise its rate over ``RARE``.
+        in_log_odds: Diagrams are drawn so: for a rare outcome, or if scores crowd at the ends.
     """
 
     def __init__(self, rows: ProbRows) -> None:
@@ -42,16 +44,22 @@ class Scale:
         self._rank = below - share / 2
         ends = torch.stack([(below < _OFF_AXIS).sum(), (below < 1 - _OFF_AXIS).sum() + 1])
         ends = ends.double() * (2 * _FARTHEST / _CELLS) - _FARTHEST
-        observed, predicted, low, high = torch.cat([totals / sums[0].sum(), ends]).tolist()
+        cut = round((_FARTHEST - _SURE) * _CELLS / (2 * _FARTHEST))
+        # Scores of exactly 0 and 1 would gain nothing from another axis.
+        sure = sums[0, 1:cut].sum() + sums[0, -cut:-1].sum()
+        shares = torch.cat([totals, sure[None]]) / sums[0].sum()
+        observed, predicted, crowd, low, high = torch.cat([shares, ends]).tolist()
         rates = (min(rate, 1 - rate) for rate in (observed, predicted))
         self.rate = next((rate for rate in rates if rate > 1e-12), 1 / (rows.probs.shape[0] + 1))
         self.zoom = min(self.rate / RARE, 1)
+        self.in_log_odds = self.zoom < 1 or crowd > _CROWD
+        room = 5 if self.zoom < 1 else 10
         usual = math.copysign(math.log(1 / self.rate - 1), observed - 0.5)
         self._low, self._high = min(low, usual - 1.5), max(high, usual + 1.5)
         # Scores far beyond the outcome's rate would leave no room for those that matter.
         self._low, self._high = (
-            max(self._low, min(usual, 0) - 5),
-            min(self._high, max(usual, 0) + 5),
+            max(self._low, min(usual, 0) - room),
+            min(self._high, max(usual, 0) + room),
         )
 
     @property
@@ -64,15 +72,17 @@ class Scale:
         return in_blocks(lambda some: node.index_select(0, logit_cell(some, _CELLS)), probs)
 
     def drawn(self, probs: Tensor) -> Tensor:
-        """Each score's place in [0, 1] on a diagram, which for a rare outcome is in log odds."""
-        if not self.is_rare:
+        """Each score's place in [0, 1] on a diagram."""
+        if not self.in_log_odds:
             return probs
         return probs.logit().sub_(self._low).div_(self._high - self._low).clamp_(0, 1)
 
     def mesh(self, nodes: int) -> Tensor:
         """The scores at equal steps along a diagram."""
         steps = torch.arange(nodes, dtype=torch.float64, device=self._rank.device) / (nodes - 1)
-        return (self._low + steps * (self._high - self._low)).sigmoid() if self.is_rare else steps
+        return (
+            (self._low + steps * (self._high - self._low)).sigmoid() if self.in_log_odds else steps
+        )
 
 
 def marked_scores(low: float, high: float, most: int) -> dict[float, str]:

@@ -4,7 +4,7 @@ A row is a few integer codes. A sum costs one addition for each code, not one fo
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Self
 
@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from torchmc._ops.cells import add_cell_sums, empty_sums
 from torchmc._ops.policy import (
+    HOST,
     allocate,
     at_a_time,
     can_look,
@@ -159,6 +160,19 @@ class Membership(Summable):
     @abstractmethod
     def member_lists(self) -> tuple[Tensor, ...]:
         """The rows of each group, in order. It waits for the device."""
+
+    def entries(self, width: int) -> Iterator[tuple[Tensor, Tensor, range]]:
+        """Batches of whole groups: each member's row and group, and which groups those are.
+
+        A batch is sized for ``width`` numbers an entry. It waits for the device.
+        """
+        lists, first = self.member_lists(), 0
+        sizes = torch.tensor([len(members) for members in lists], device=HOST)
+        batch = sizes.cumsum(0) // at_a_time(width, self.device)
+        for some in sizes.split(batch.unique_consecutive(return_counts=True)[1].tolist()):
+            row = torch.cat(lists[first : first + len(some)])
+            group = first + torch.repeat_interleave(some.to(row.device), output_size=len(row))
+            yield row, group, range(first, first := first + len(some))
 
     def disjoint_runs(self) -> list[range]:
         """All the groups, cut into runs of neighbours that are known to share no row."""

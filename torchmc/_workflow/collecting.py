@@ -1,6 +1,6 @@
 """Collect one loader's rows over an epoch, each row once, on any number of ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from torchmc._errors.loss import loss_sums
 from torchmc._inputs.arguments import with_everyone
 from torchmc._inputs.batch import IGNORED, Batch, labelled
 from torchmc._inputs.positions import KEYS, every_position, is_dense, sample_size, sampled
@@ -17,12 +18,15 @@ from torchmc._inputs.tasks import Task, task_of
 from torchmc._ops.policy import working_device
 from torchmc._workflow import ranks
 from torchmc._workflow.outputs import Outputs, join
+from torchmc.groups import Groups
+from torchmc.groups.table import Table
 from torchmc.heads.features import refuse_dense
 from torchmc.metrics import GroupECE, GroupSmoothECE
 
 # Batches wait until they hold this many values, or are this many, and are then handled at once.
 CHUNK_VALUES = 2**22
 CHUNK_BATCHES = 1024
+_SETTLING_VALUES = 2**24
 
 
 class Reading(NamedTuple):
@@ -143,6 +147,7 @@ class MetricCollector(Collector):
         super().__init__(loader, number, reading)
         # Rows of one outcome are reduced to it here, and so are binary for the metrics.
         task: Any = reading.task.name if reading.task and reading.task.output else None
+        self._losses = torch.zeros(2, self.num_groups + 1, dtype=torch.float64, device=self.device)
         self._metrics = {
             name: kind(self.num_groups + 1, reduction="none", task=task).to(self.device)
             for name, kind in (("smece", GroupSmoothECE), ("ece", GroupECE))
@@ -155,10 +160,13 @@ class MetricCollector(Collector):
         columns = *rows.scored(task), with_everyone(rows.groups)
         for metric in self._metrics.values():
             metric.update(*columns, weight=rows.mass())
+        self._losses = self._losses + loss_sums(task, *columns, rows.mass())
 
     def compute(self) -> dict[str, Tensor]:
         """Each metric over all ranks, ``(..., G + 1)`` with the whole population last."""
-        return {name: metric.compute() for name, metric in self._metrics.items()}
+        errors = {name: metric.compute() for name, metric in self._metrics.items()}
+        loss, weight = torch.tensor(ranks.share(self._losses.tolist()), dtype=torch.float64).sum(0)
+        return errors | {"log_loss": (loss / weight).float()}
 
 
 class Epoch:
@@ -189,6 +197,45 @@ class Epoch:
         ranks.raise_together(self._error)
         counts = zip(*ranks.share([c.rows for c in self._collectors]), strict=True)
         return {index: self._collectors[index] for index, rows in enumerate(counts) if any(rows)}
+
+
+class SettlingEpoch(Epoch):
+    """A first pass, whose batches have raw columns in the place of groups. It holds them until it
+    has enough to fit the groups on or, with several ranks, until all have been seen.
+
+    Args:
+        start: Gives the collectors, once the groups are fitted.
+    """
+
+    def __init__(self, groups: Groups, start: Callable[[], list[Collector]]) -> None:
+        super().__init__([])
+        self._groups, self._start = groups, start
+        self._held: list[tuple[int, Batch]] = []
+        self._values = 0
+
+    def add(self, loader: int, batch: Batch) -> None:
+        if self._groups.is_fitted:
+            return super().add(loader, batch)
+        self._held.append((loader, batch))
+        self._values += batch.logits.numel()
+        if self._values >= _SETTLING_VALUES and ranks.world_size() == 1:
+            self._settle()
+
+    def _settle(self) -> None:
+        own = [batch.groups for _, batch in self._held]
+        shared = ranks.share([Table.joined(own)] if own else [])
+        if tables := [table for of_rank in shared for table in of_rank]:
+            self._groups.fit(Table.joined(tables))
+            self._collectors = self._start()
+        while self._held:
+            loader, batch = self._held.pop(0)
+            super().add(loader, batch._replace(groups=self._groups(batch.groups)))
+
+    def close(self) -> dict[int, Any]:
+        if not self._groups.is_fitted:
+            with self.holding_errors():
+                self._settle()
+        return super().close()
 
 
 def _same(one: Outputs, other: Outputs) -> bool:

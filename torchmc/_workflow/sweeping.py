@@ -22,7 +22,9 @@ from torchmc._inputs.rows import LogitRows
 from torchmc._inputs.tasks import Task, TaskName, task_named
 from torchmc._ops.policy import at_a_time, working_device
 from torchmc._solvers.hjz import ADVERSARIES, LEARNERS
-from torchmc.groups.encoding import as_matrix_of, is_table
+from torchmc.groups.encoding import as_matrix_of
+from torchmc.groups.frames import is_table
+from torchmc.groups.reading import members_by, read_groups
 from torchmc.groups.table import Table
 from torchmc.heads import (
     HJZ,
@@ -81,6 +83,11 @@ def _unpack(split: Split) -> Batch:
 
 def _score(heads: Sequence[Head], task: Task, split: Split) -> dict[str, Tensor]:
     batch = _unpack(split)._replace(cluster=None)
+    definition = next((head.groups for head in heads if head.groups), None)
+    groups = (
+        members_by(definition, batch.groups) if definition else read_groups(batch.groups).members
+    )
+    batch = batch._replace(groups=groups)
     batch = batch._replace(logits=batch.logits.to(working_device(batch.logits.device)))
     batch = sampled(batch)[0] if is_dense(batch.logits) else batch
     scored = _of_many_outputs if task.output else _of_one_outcome

@@ -26,12 +26,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """The parser for ``torchmc`` and its four commands."""
+    """The parser for ``torchmc`` and its commands."""
     parser = _Parser(prog="torchmc", description="Audit and calibrate the scores of any model.")
     parser.add_argument("--version", action="version", version=f"torchmc {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, add_arguments, purpose in (
         ("audit", _audit, "say whether scores need calibration, overall or in some group"),
+        ("compare", _compare, "put the scores of several models side by side, by group"),
         ("fit", _fit, "fit a head, show before and after on held-out rows, and save it"),
         ("apply", _apply, "copy a file, adding a column of calibrated probabilities"),
         ("export", _export, "write a head as an ONNX model"),
@@ -46,6 +47,25 @@ def _audit(parser: argparse.ArgumentParser) -> None:
     _features(parser, "--discover", "find the groups in which the scores are wrong")
     add = _verdict(parser)
     add("--check", action="store_true", help="exit with status 1 unless the verdict is 'leave'")
+    _reports(parser)
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    _labelled_file(parser)
+    parser.set_defaults(features=None, keep=[])
+    add = parser.add_argument_group(
+        "models", "Each --score column is a model, or else:"
+    ).add_argument
+    add("--against", nargs="+", action="append", metavar="COL", help="another model's columns")
+    _threshold(_verdict(parser))
+    _reports(parser)
+
+
+def _threshold(add: Any) -> None:
+    add("--threshold", type=float, metavar="P", help="also compare the decisions at this score")
+
+
+def _reports(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON instead of text")
     add("--html", type=Path, metavar="PAGE", help="also write a report with diagrams")
@@ -91,6 +111,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     )
     add("--set", **_MANY, metavar="KEY=VALUE", help="the method's settings, such as alpha=0.05")
     add("--json", action="store_true", help="print JSON instead of text")
+    add("--html", type=Path, metavar="PAGE", help="also write a report of before and after")
     holdout = parser.add_argument_group("held-out rows")
     holdout.add_argument(
         "--holdout",
@@ -102,7 +123,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add = holdout.add_mutually_exclusive_group().add_argument
     add("--holdout-by", metavar="COL", help="hold out the latest rows by this date or number")
     add("--holdout-file", type=Path, metavar="OTHER", help="fit on all of FILE, and judge on this")
-    _verdict(parser)
+    _threshold(_verdict(parser))
 
 
 def _apply(parser: argparse.ArgumentParser) -> None:
@@ -192,7 +213,7 @@ def _labelled_file(parser: Any) -> None:
         **_MANY,
         metavar="COL",
         help="columns to group by: levels, or quartiles of a number with over 20 values. "
-        "Choose with age:30,60 (ranges), income:q5 (quantiles) or zip:levels",
+        "Choose with age:30,60 (ranges), income:q5 (quantiles), zip:levels or date:month",
     )
     add("--conditions", type=Path, metavar="JSON", help="a file of named groups")
     add("--depth", type=int, default=1, metavar="N", help="intersect up to N columns (default: 1)")

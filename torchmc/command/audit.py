@@ -11,7 +11,7 @@ from torchmc._audit.presenting import Audit
 from torchmc._inputs.tasks import task_named
 from torchmc._workflow.fitting import audits, discovery
 from torchmc.command.grouping import assign, declare, fit_groups, located
-from torchmc.command.labelled import audit_settings, read_labelled
+from torchmc.command.labelled import about, audit_settings, read_labelled
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.tables.results import result_format, write_results
 
@@ -44,7 +44,7 @@ def run(options: Namespace) -> int:
         result = audits(rows, task, None, audit_settings(options), names, outputs)["raw"]
     if options.html:
         with writing(options.html):
-            result.to_html(options.html)
+            result.to_html(options.html, about(options))
     if options.table:
         with writing(options.table):
             write_results(result.to_frame(), options.table)

@@ -13,6 +13,7 @@ import torch
 
 from torchmc import heads
 from torchmc._audit.auditing import check_settings
+from torchmc._audit.comparing import Comparison, check_threshold
 from torchmc._audit.lines import rounded
 from torchmc._audit.presenting import Audit
 from torchmc._inputs.tasks import BINARY, Task, task_named
@@ -21,14 +22,16 @@ from torchmc._workflow.holdout import Part, part_of, split
 from torchmc._workflow.outputs import Outputs
 from torchmc.command.features import read_encoded
 from torchmc.command.grouping import assign, declare, fit_groups, located
-from torchmc.command.labelled import audit_settings, read_labelled, read_times
+from torchmc.command.labelled import about, audit_settings, read_labelled, read_times
 from torchmc.command.outputs import refuse_overwriting, writing
 from torchmc.groups.encoding import Encoded
 
 
 def run(options: Namespace) -> int:
     """Fit and save a head. The held-out rows play no part in it, nor in its groups."""
-    refuse_overwriting([options.output], [options.file, options.conditions, options.holdout_file])
+    refuse_overwriting(
+        [options.output, options.html], [options.file, options.conditions, options.holdout_file]
+    )
     _check_holdout(options)
     check_settings(options.alpha, options.tolerance, options.simulations)
     named = task_named(options.task)
@@ -56,20 +59,36 @@ def run(options: Namespace) -> int:
     if task.output or task is not head.task:
         head.metadata.update(task=task.name, output_names=json.dumps(outputs))
 
-    audits, sizes = {}, [fitted_on.rows.observations(), 0]
+    result, audits, sizes = None, {}, [fitted_on.rows.observations(), 0]
     if held_out is not None:
         rows = held_out.among(members if held_table is table else assign(groups, held_table))
         if head.encoding is not None:
             rows = rows._replace(
                 features=Encoded(read_encoded(held_table, head.encoding).values[held_out.positions])
             )
-        audits = fitting.audits(
-            rows, task, head, audit_settings(options), groups.names if groups else None, outputs
-        )
+        how = audit_settings(options), groups.names if groups else None, outputs
+        if options.html or options.threshold is not None:
+            result = fitting.comparison(rows, task, head, options.threshold, *how)
+        audits = result.audits if result else fitting.audits(rows, task, head, *how)
         sizes[1] = rows.observations()
     with writing(options.output):
         head.save(options.output, groups=groups)
-    (_print_json if options.json else _print_text)(head, options.output, sizes, *audits.values())
+    if result and options.html:
+        judged = (
+            f"{sizes[1]:,} that were held out; the correction was fitted on {sizes[0]:,} others"
+        )
+        with writing(options.html):
+            result.to_html(
+                options.html, about(options) | {"Correction": options.output.name, "Rows": judged}
+            )
+    show = _print_json if options.json else _print_text
+    show(
+        head,
+        options.output,
+        sizes,
+        result if options.threshold is not None else None,
+        *audits.values(),
+    )
     return 0
 
 
@@ -88,6 +107,11 @@ def _without_shared_clusters(held_out: Outputs, fitted_on: Outputs) -> Part:
 def _check_holdout(options: Namespace) -> None:
     if not 0 <= options.holdout < 1:
         raise ValueError(f"--holdout is a share from 0 up to 1, not {options.holdout}")
+    check_threshold(options.threshold)
+    if (options.html or options.threshold is not None) and not (
+        options.holdout or options.holdout_file
+    ):
+        raise ValueError("--html and --threshold need held-out rows")
     if options.holdout_by and not options.holdout:
         raise ValueError("--holdout-by needs a --holdout share above 0")
     other, file = options.holdout_file, options.file
@@ -95,16 +119,22 @@ def _check_holdout(options: Namespace) -> None:
         raise ValueError("--holdout-file must be another file than the one that is fitted on")
 
 
-def _print_json(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) -> None:
+def _print_json(
+    head: heads.Head, file: Path, sizes: list[int], decisions: Comparison | None, *audits: Audit
+) -> None:
     report: dict[str, Any] = {"head": repr(head), "file": str(file)}
     report |= {"fitted_rows": sizes[0], "held_out_rows": sizes[1]}
     if audits and (gain := audits[1].gain):
         report["before"] = {**audits[0].to_dict(), "log_loss": gain.log_loss_before}
         report["after"] = {**audits[1].to_dict(), "log_loss": gain.log_loss_after}
+    if decisions:
+        report["comparison"] = decisions.to_dict()
     print(json.dumps(report, indent=2, allow_nan=False))
 
 
-def _print_text(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) -> None:
+def _print_text(
+    head: heads.Head, file: Path, sizes: list[int], decisions: Comparison | None, *audits: Audit
+) -> None:
     print(f"Fitted {head!r} on {sizes[0]:,} rows and saved it as {file}.")
     if (
         isinstance(inner := getattr(head, "head", head), heads.FeatureCorrection)
@@ -117,6 +147,8 @@ def _print_text(head: heads.Head, file: Path, sizes: list[int], *audits: Audit) 
         print(f"\nLog loss: {before} before, {after} after.")
         if gain.log_loss_after > gain.log_loss_before:
             print("On these rows the head did not lower the log loss.")
+    if decisions:
+        print(f"\n{decisions}")
 
 
 def _head(options: Namespace, task: Task | None) -> heads.Head:

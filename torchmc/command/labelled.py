@@ -46,6 +46,27 @@ def audit_settings(options: Namespace) -> Settings:
     return Settings(options.alpha, options.tolerance, options.simulations, options.seed)
 
 
+def about(options: Namespace) -> dict[str, str]:
+    """What a page describes."""
+    scores = [
+        *options.score,
+        *(name for own in getattr(options, "against", None) or () for name in own),
+    ]
+    said = {
+        "File": options.file.name + f", sheet {options.sheet}" * bool(options.sheet),
+        "Scores": ", ".join(scores) + " (log odds)" * options.logits,
+        "Outcome": ", ".join(options.label) + f" = {options.positive}" * bool(options.positive),
+        "Groups": ", ".join(
+            [*options.groups, *([options.conditions.name] if options.conditions else [])]
+        ),
+        "Features": ""
+        if options.features is None
+        else ", ".join(options.features) or "all other columns",
+        **{"Weights": options.weight, "Counts": options.count, "Clusters": options.cluster},
+    }
+    return {name: text for name, text in said.items() if text}
+
+
 def read_labelled(
     path: Path, options: Namespace, task: Task | None, groups: Groups | None, *others: str | None
 ) -> Labelled:

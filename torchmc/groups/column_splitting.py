@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from torchmc._inputs.arguments import MAX_GROUPS
 from torchmc.groups.columns import FIRST_MARKS, Column, Level, as_level
 from torchmc.groups.conditions import Clause
 from torchmc.groups.naming import name_level
+from torchmc.groups.partition import Partition
+from torchmc.groups.periods import by_dates
 
 MOST_NUMERIC_LEVELS = 20  # a number with more values than this is an amount, not a code
 IDENTIFIER_ROWS = 200  # from this many rows on, a column with no repeats is an identifier
@@ -20,17 +22,10 @@ _AMOUNT = re.compile(r"[-+(]?[$€£¥₹]? ?[-+]?(?!0\d)\d[\d,.' ]*(%|[$€£¥
 _SAMPLED_VALUES = 2000
 
 
-class Partition(NamedTuple):
-    """Disjoint parts of one column: each has a name and tests, and ``codes (N,)`` index them."""
-
-    column: str
-    parts: list[tuple[str, dict[str, Any]]]
-    codes: np.ndarray  # len(parts) for a row in no part
-    may_be_codes: bool = False  # whole numbers that were taken for amounts
-
-
 def automatically(column: Column, min_rows: int) -> Partition:
-    """Split a category into levels, and an amount into quartiles."""
+    """Split a category into levels, an amount into quartiles, and many dates into periods."""
+    if column.is_dates() and len(column.values) > MOST_NUMERIC_LEVELS:
+        return by_dates(column, None)
     if not column.is_numeric():
         if problem := unreadable(column):
             raise ValueError(
@@ -73,9 +68,10 @@ def by_levels(column: Column, min_rows: int) -> Partition:
     return Partition(column.name, [_level(column.name, level) for level in kept], lookup[codes])
 
 
-def by_ranges(column: Column, edges: Sequence[float]) -> Partition:
+def by_ranges(column: Column, edges: Sequence[Any]) -> Partition:
     """Parts below, between and above ``edges``, closed on the left, and one for missing."""
-    name, numbers = column.name, column.as_numbers()
+    name, of_dates = column.name, isinstance(edges[0], str)
+    numbers = column.as_seconds() if of_dates else column.as_numbers()
     parts: list[tuple[str, dict[str, Any]]] = [
         (f"{name}<{edges[0]}", {"<": edges[0]}),
         *((f"{low}<={name}<{high}", {">=": low, "<": high}) for low, high in pairwise(edges)),
@@ -83,7 +79,7 @@ def by_ranges(column: Column, edges: Sequence[float]) -> Partition:
         (f"{name} is missing", {"in": [None, *FIRST_MARKS]}),
     ]
     codes = np.zeros(len(numbers), dtype=np.int16)
-    for edge in edges:
+    for edge in Column({name: edges}, name).as_seconds() if of_dates else edges:
         codes += numbers >= edge
     codes[np.isnan(numbers)] = len(parts) - 1
     return Partition(name, parts, codes)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from difflib import get_close_matches
 from functools import cached_property
 from itertools import islice
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from torchmc.groups.frames import as_columns
 
 Level = str | int | float | None
 
@@ -163,6 +166,7 @@ class Column:
 
 def read_columns(table: Any, names: list[str]) -> dict[str, Column]:
     """Read the named columns of a data frame or mapping, which must be of one length."""
+    table = as_columns(table, names)
     columns = {name: Column(table, name) for name in names}
     lengths = {name: len(column.data) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
@@ -170,18 +174,17 @@ def read_columns(table: Any, names: list[str]) -> dict[str, Column]:
     return columns
 
 
-def as_columns(table: Any) -> Any:
-    """A series is a table of one column."""
-    return table.to_frame() if getattr(table, "ndim", 2) == 1 else table
+def all_columns(table: Any) -> dict[str, Column]:
+    table = as_columns(table)
+    names = [str(name) for name in table]
+    if len(set(names)) < len(names):
+        twice = next(name for name, times in Counter(names).items() if times > 1)
+        raise ValueError(f"the table has two columns called {twice!r}")
+    return read_columns(table, names)
 
 
 def _find(table: Any, name: str) -> Any:
-    if not hasattr(table, "keys"):
-        raise TypeError(
-            f"expected a data frame or a mapping of columns, not {type(table).__name__}"
-        )
-    table = as_columns(table)
-    present = {str(key): key for key in table}
+    present = {name: name} if name in table else {str(key): key for key in table}
     if name not in present:
         near = get_close_matches(name, present, n=5, cutoff=0)
         raise ValueError(f"there is no column {name!r}; the nearest names are {near}")

@@ -15,6 +15,7 @@ from torchmc.files import check_version
 from torchmc.groups.column_splitting import automatically, by_levels, by_quantiles, by_ranges, cross
 from torchmc.groups.columns import Column, as_level, read_columns
 from torchmc.groups.conditions import Condition, evaluate, parse
+from torchmc.groups.periods import CYCLES, PERIODS, by_dates
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 4
@@ -39,9 +40,10 @@ class Groups:
 
     Args:
         columns: Split by what they hold: a number with more than 20 distinct values into
-            quartiles, anything else into its levels.
+            quartiles, as many dates into periods, anything else into its levels. ``"day:month"``
+            asks for months; so do ``day``, ``quarter``, ``year``, ``weekday`` and ``hour``.
         levels: Columns split into their levels, whatever they hold.
-        ranges: Edges at which to cut a number, as in ``{"age": [30, 60]}``.
+        ranges: Edges at which to cut a number or a date, as in ``{"age": [30, 60]}``.
         quantiles: How many ranges of equal size to cut a number into, as in ``{"income": 5}``.
         conditions: Groups by name, as in ``{"young women": {"sex": "F", "age": {"<": 30}}}``.
             A test is a value, a list of values, or a mapping from ``==``, ``!=``, ``in``,
@@ -69,20 +71,23 @@ class Groups:
         columns: Iterable[str] = (),
         *,
         levels: Iterable[str] = (),
-        ranges: Mapping[str, Sequence[float]] | None = None,
+        ranges: Mapping[str, Sequence[Any]] | None = None,
         quantiles: Mapping[str, int] | None = None,
         conditions: Mapping[str, Any] | None = None,
         depth: int = 1,
         min_size: float = 1,
     ) -> None:
         splits: list[tuple[str, str, Any]] = [
-            *((name, "auto", None) for name in _names(columns)),
+            *map(_unless_a_period, _names(columns)),
             *((name, "levels", None) for name in _names(levels)),
             *((str(c), "ranges", _edges(c, edges)) for c, edges in (ranges or {}).items()),
             *((str(c), "quantiles", _count(c, count)) for c, count in (quantiles or {}).items()),
         ]
         # A column named twice keeps its first place and takes the more explicit split.
         self._splits = {name: (kind, setting) for name, kind, setting in splits}
+        dated = [name for name, kind, _ in splits if kind == "dates"]
+        if len(set(dated)) < len(dated):
+            raise ValueError(f"a column of dates can be split in one way only, not as in {dated}")
         self._explicit = {str(name): parse(name, c) for name, c in (conditions or {}).items()}
         if not self._splits and not self._explicit:
             raise ValueError("name at least one column or condition")
@@ -114,6 +119,7 @@ class Groups:
         split = {
             "auto": lambda column, _: automatically(column, min_rows),
             "levels": lambda column, _: by_levels(column, min_rows),
+            "dates": by_dates,
             "ranges": by_ranges,
             "quantiles": by_quantiles,
         }
@@ -165,6 +171,10 @@ class Groups:
             for name, part in parts.items()
             if np.count_nonzero(part) < len(part)
         }
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._conditions is not None
 
     @property
     def conditions(self) -> dict[str, Condition]:
@@ -260,18 +270,27 @@ def _warn_of_codes(column: Column) -> None:
         warnings.warn(problem, Guessed, stacklevel=3)
 
 
+def _unless_a_period(name: str) -> tuple[str, str, str | None]:
+    column, _, kind = name.rpartition(":")
+    return (
+        (column, "dates", kind) if column and kind in (*PERIODS, *CYCLES) else (name, "auto", None)
+    )
+
+
 def _names(columns: Iterable[str]) -> list[str]:
     if isinstance(columns, Mapping):
         raise TypeError("columns is a list of names; pass named groups as conditions={...}")
     return [columns] if isinstance(columns, str) else [str(name) for name in columns]
 
 
-def _edges(column: str, edges: Sequence[float]) -> list[Any]:
+def _edges(column: str, edges: Sequence[Any]) -> list[Any]:
     found = [as_level(edge) for edge in edges]
-    numbers = sorted({edge for edge in found if isinstance(edge, int | float)})
+    kind: Any = str if Column({column: found}, column).is_dates() else int | float
+    numbers = sorted({edge for edge in found if isinstance(edge, kind)})  # type: ignore[type-var]
     if found != numbers or not 0 < len(numbers) < MAX_GROUPS:
         raise ValueError(
-            f"the edges of {column!r} must be 1 to {MAX_GROUPS - 1:,} finite, increasing numbers"
+            f"the edges of {column!r} must be 1 to {MAX_GROUPS - 1:,} finite, increasing numbers "
+            "or dates"
         )
     return numbers
 

@@ -14,7 +14,8 @@ from torchmc._inputs.arguments import as_tensor
 from torchmc._inputs.features import MAX_FEATURES, Feature
 from torchmc._ops.policy import HOST
 from torchmc.groups.column_splitting import IDENTIFIER_ROWS, is_numbering, unreadable
-from torchmc.groups.columns import Column, Level, as_columns, as_level, read_columns
+from torchmc.groups.columns import Column, Level, as_level, read_columns
+from torchmc.groups.frames import is_table
 
 IS_AN_IDENTIFIER = "it is an identifier or free text"
 _MOST_LEVELS = 2**17  # of one column: the most common
@@ -29,10 +30,6 @@ class Encoded(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Encoded":
         return Encoded(self.values.to(device))
-
-
-def is_table(features: Any) -> bool:
-    return hasattr(features, "keys")
 
 
 class Encoding:
@@ -64,6 +61,7 @@ class Encoding:
         cls, columns: Mapping[str, Column], times: np.ndarray, keep: Collection[str]
     ) -> Self:
         """``times`` is how many observations each row is. Those in ``keep`` are no identifiers."""
+        _check_width(len(columns))
         features, left_out = [], {}
         for name, column in columns.items():
             found = _features_of(column, times, name in keep)
@@ -144,15 +142,6 @@ def as_matrix_of(features: Any, width: int | None = None) -> Tensor:
     if values.ndim != 2 or width not in (None, values.shape[1]):
         raise ValueError(f"features must have shape (N, {width or 'D'}), not {tuple(values.shape)}")
     return values
-
-
-def all_columns(table: Any) -> dict[str, Column]:
-    names = [str(name) for name in as_columns(table)]
-    _check_width(len(names))
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"features has two columns called {twice!r}")
-    return read_columns(table, names)
 
 
 def _check_width(width: int) -> None:

@@ -7,6 +7,9 @@ import numpy as np
 
 from torchmc.groups.columns import as_level
 
+WEEKDAYS = "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"
+MONTHS = "Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"
+
 
 def name_level(column: str, level: Any) -> str:
     return f"{column} is missing" if level is None else f"{column}={level}"

@@ -15,11 +15,10 @@ from torchmc._solvers.features.segments import Segment
 from torchmc.groups.column_splitting import short_edge
 from torchmc.groups.columns import FIRST_MARKS, as_level
 from torchmc.groups.conditions import Clause
-from torchmc.groups.naming import name_level, name_range, spell_date
+from torchmc.groups.naming import MONTHS, WEEKDAYS, name_level, name_range, spell_date
 
 _SHARES = np.array([0.004, *np.arange(1, 100) / 100, 0.996])
 _SAMPLE, _DAY = 2**14, 86_400
-_WEEKDAYS = "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"
 
 
 class Readable:
@@ -43,7 +42,7 @@ class Readable:
             if date.kind == "date":
                 month, weekday, hour = calendar(values[:, place, None])
                 parts += [month - 1, weekday, hour]
-                for part, levels in zip(CALENDAR, (range(1, 13), _WEEKDAYS, ()), strict=True):
+                for part, levels in zip(CALENDAR, (MONTHS, WEEKDAYS, ()), strict=True):
                     self.of_calendar[len(self.features)] = date.name, part
                     kind: Any = "category" if levels else "number"
                     self.features.append(Feature(f"{date.name}:{part}", kind, tuple(levels)))

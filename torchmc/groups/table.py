@@ -6,6 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from torchmc.groups.columns import as_array
+from torchmc.groups.frames import as_columns
 
 
 class Table:
@@ -16,7 +17,7 @@ class Table:
     def __init__(self, columns: Any) -> None:
         import pandas as pd
 
-        if isinstance(columns, Mapping):
+        if isinstance(columns := as_columns(columns), Mapping):
             columns = {str(name): _plain(column) for name, column in columns.items()}
         self.frame = pd.DataFrame(columns, copy=False).rename(columns=str)
         self.shape = self.frame.shape
@@ -28,6 +29,9 @@ class Table:
         if len({frozenset(part) for part in parts}) > 1:
             raise ValueError("The features have other columns in some batches than in others.")
         return cls(pd.concat([part.frame for part in parts], ignore_index=True))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.frame
 
     def keys(self) -> list[str]:
         return list(self.frame)

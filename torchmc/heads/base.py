@@ -35,6 +35,7 @@ from torchmc._ops.policy import (
 )
 from torchmc.groups import Groups
 from torchmc.groups.encoding import Encoded, Encoding
+from torchmc.groups.reading import members_by, read_groups
 from torchmc.heads import storage
 from torchmc.heads.features import refuse_dense, with_features
 
@@ -113,7 +114,8 @@ class Head(nn.Module):
                 dense ones, ``(N, C, d1, ...)``, a bounded sample of positions is used.
             target: ``(N,)`` labels, 0/1 or soft; class numbers; or ``(N, K)`` for many labels.
                 One of -100 is left out.
-            groups: ``(N, G)`` membership. Global heads ignore it.
+            groups: ``(N, G)`` membership, or a table of raw columns, whose ``Groups`` the head then
+                keeps. Global heads ignore it.
             weight: ``(N,)`` how much each row counts. It may depend on the label.
             count: ``(N,)`` how many independent observations each row stands for.
             cluster: ``(N,)`` ids of any type. Rows that share one are not taken as independent.
@@ -123,9 +125,7 @@ class Head(nn.Module):
         fit_together([self], **given._asdict())
         return self
 
-    def forward(
-        self, logits: Tensor, groups: Tensor | None = None, *, features: Any = None
-    ) -> Tensor:
+    def forward(self, logits: ArrayLike, groups: Any = None, *, features: Any = None) -> Tensor:
         """``(N,)`` probabilities on the device of ``logits``: float64 if they are, else float32.
 
         Dense logits, ``(N, C, d1, ...)``, keep their trailing sizes, and take ``(N, G)`` groups.
@@ -134,7 +134,7 @@ class Head(nn.Module):
         row with a NaN logit or with membership other than 0/1 gives NaN instead of an error.
         A table of ``features`` is encoded on the host; ``head.encoding(table)`` does that ahead.
         """
-        self._check_ready(logits)
+        logits, groups = self._ready(logits, groups)
         if self.uses_features:
             return self._forward(logits, groups, self._encoded(features, logits))
         if is_dense(logits):
@@ -196,7 +196,7 @@ class Head(nn.Module):
         >>> TemperatureScaling(2.0).in_float32()(torch.tensor([4.0]))
         tensor([0.8808])
         """
-        self._check_ready(self.columns)
+        self._check_ready()
         if not self.smooth:
             raise ValueError(
                 f"{self!r} has steps, and float32 would move scores across them; GroupSplines, "
@@ -302,11 +302,16 @@ class Head(nn.Module):
             setattr(self, name, table.clone(memory_format=torch.contiguous_format))
         self.columns = rows.weight_or_ones().new_zeros(1 + rows.groups.num_groups)
 
-    def _check_ready(self, logits: Tensor) -> None:
+    def _check_ready(self) -> None:
         if not self.is_fitted:
             raise RuntimeError(f"{self!r} is not fitted; call fit(logits, target, groups) first")
-        if not isinstance(logits, Tensor):
-            raise TypeError("a head is called on tensors; pass torch.as_tensor(logits)")
+
+    def _ready(self, logits: ArrayLike, groups: Any) -> tuple[Tensor, Any]:
+        self._check_ready()
+        logits = logits if isinstance(logits, Tensor) else as_tensor(logits, "logits")
+        if not (isinstance(groups, Tensor) or groups is None):
+            groups = members_by(self.groups, groups) if self.num_groups else None
+        return logits, groups
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move_only(table: Tensor) -> Tensor:  # in bfloat16, 0.999 would become 1
@@ -363,7 +368,8 @@ def fit_together(
     with torch.inference_mode():
         logits = as_tensor(logits, "logits")
         logits, solved = logits.to(working_device(logits.device)), []
-        given = Batch(logits, target, groups, weight, count, cluster, features)
+        grouping = read_groups(groups if any(head.uses_groups for head in heads) else None)
+        given = Batch(logits, target, grouping.members, weight, count, cluster, features)
         readings: dict[object, tuple[LogitRows, Encoding | None]] = {}
         for batch in batches.values():
             first = batch[0]
@@ -379,6 +385,8 @@ def fit_together(
                 head.groups, head.metadata = None, {}
             head._store(fitted, rows)
             head.encoding = encoding
+            if head.uses_groups and grouping.definition is not None:
+                head.groups = grouping.definition
 
 
 def _check_features(heads: Sequence[Head], features: Any) -> None:

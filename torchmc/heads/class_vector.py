@@ -25,7 +25,7 @@ class ClassVector(Head):
     def confidence(
         self, logits: Tensor, groups: Tensor | None = None, *, features: Any = None
     ) -> Tensor:
-        self._check_ready(logits)
+        logits, groups = self._ready(logits, groups)
         if is_dense(logits):
             return self._densely(self.confidence, logits, groups)
         width = self._numbers_a_row(as_class_logits(logits))

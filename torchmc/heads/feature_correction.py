@@ -67,7 +67,7 @@ class FeatureCorrection(Head):
 
     def explain(self) -> FeatureEffects:
         """Which features it used, and how far it moved which rows."""
-        self._check_ready(self.columns)
+        self._check_ready()
         assert self.encoding is not None
         return FeatureEffects.of(self.encoding, Effects(*(x.cpu() for x in self._tables(Effects))))
 

@@ -14,7 +14,9 @@ from torchmc._inputs.positions import is_dense
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.policy import HOST
 from torchmc._solvers.features.leaks import find_leaks
-from torchmc.groups.encoding import Encoding, all_columns, as_matrix_of, is_table
+from torchmc.groups.columns import all_columns
+from torchmc.groups.encoding import Encoding, as_matrix_of
+from torchmc.groups.frames import is_table
 
 WIDEST_PLAIN_TENSOR = 64  # past which it is surely an embedding
 
@@ -47,7 +49,7 @@ def with_features(
     row, device = rows.features.row, rows.logits.device
     if is_table(features):
         columns = all_columns(features)
-        _check_rows(len(next(iter(columns.values())).data), size)
+        _check_rows(next((len(column.data) for column in columns.values()), size), size)
         times = np.bincount(row.to(HOST).numpy(), rows.count_or_ones().to(HOST).numpy(), size)
         encoding = Encoding.of_columns(columns, times, keep)
         _check_any(encoding)

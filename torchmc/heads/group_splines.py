@@ -62,7 +62,7 @@ class GroupSplines(Head):
 
     def explain(self, group_names: Sequence[str] | None = None) -> Adjustments:
         """How far each group was moved at each score, and on how many rows."""
-        self._check_ready(self.moved_by)
+        self._check_ready()
         if group_names is None and self.groups is not None:
             group_names = self.groups.names
         counts, scores = self.moved_rows.cpu(), self.moved_at.cpu()

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torchmc._inputs.rows import ProbRows
 from torchmc._ops.cells import add_cell_sums
-from torchmc._ops.policy import HOST, at_a_time
 
 HALF_TRUSTED = 10  # observations at which a group's own estimate counts as much as everyone's
 
@@ -99,14 +98,8 @@ def _by_group_and_cluster(rows: ProbRows, values: Tensor) -> Iterator[tuple[Tens
     """Batches of ``(P,)`` groups and ``(V, P)`` sums, one for each cluster that a group meets."""
     assert rows.cluster is not None
     cluster, order = rows.cluster.sort(stable=True)
-    lists, values = rows.groups.take(order).member_lists(), values[:, order]
-    sizes = torch.tensor([len(members) for members in lists], device=HOST)
-    batch = sizes.cumsum(0) // at_a_time(4, order.device)
-    first = 0
-    for some in sizes.split(batch.unique_consecutive(return_counts=True)[1].tolist()):
-        row = torch.cat(lists[first : first + len(some)])
-        group = first + torch.repeat_interleave(some.to(row.device), output_size=len(row))
+    values = values[:, order]
+    for row, group, _ in rows.groups.take(order).entries(4):
         keys, pair = (group * len(order) + cluster[row]).unique_consecutive(return_inverse=True)
         sums = values.new_zeros(len(values), len(keys))
         yield keys // len(order), add_cell_sums(sums, pair, values.index_select(1, row))
-        first += len(some)

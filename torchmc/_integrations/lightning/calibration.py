@@ -1,6 +1,8 @@
 """The callback: Lightning's hooks, mapped onto the workflow."""
 
+import copy
 import hashlib
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities import rank_zero_info
 
 from torchmc._audit.auditing import check_settings
+from torchmc._audit.comparing import Comparison, check_threshold
 from torchmc._audit.presenting import Audit
 from torchmc._audit.significance import Settings
 from torchmc._inputs.arguments import MAX_GROUPS
@@ -23,13 +26,15 @@ from torchmc._integrations.lightning.holdout import Holdout, Phase, is_datamodul
 from torchmc._integrations.lightning.overriding import Override
 from torchmc._integrations.lightning.predicting import calibrate_predictions
 from torchmc._integrations.lightning.reading import Extract, Reader
-from torchmc._integrations.lightning.reporting import Reporter, errors_of, stage_of
+from torchmc._integrations.lightning.reporting import Reporter, stage_of
 from torchmc._ops.policy import working_device
 from torchmc._workflow import fitting, ranks
-from torchmc._workflow.collecting import Collector, Epoch, MetricCollector, Reading
+from torchmc._workflow.collecting import Collector, Epoch, MetricCollector, Reading, SettlingEpoch
 from torchmc._workflow.leaks.training_rows import TrainingRows, last_fit
 from torchmc._workflow.outputs import Outputs, join
 from torchmc._workflow.relay import Relay
+from torchmc._workflow.scalars import errors_of
+from torchmc.groups import Groups
 from torchmc.heads import FeatureCorrection, Head, provenance
 from torchmc.heads.tapping import FEATURES_FROM, Tap
 
@@ -42,6 +47,8 @@ class _Results:
     trained_since: bool = False  # the head was fitted
     selection: Any = None
     audits: dict[str, Audit] = field(default_factory=dict)
+    comparison: Comparison | None = None
+    groups: Groups | None = None
     trained: tuple[str, TrainingRows] | None = None  # a worker's weights, and what made them
     # Only until `calibrate` returns:
     validation: Outputs | None = None
@@ -62,6 +69,8 @@ class CalibrationCallback(Callback):
         head: What :meth:`calibrate` fits a copy of, or a list to select from on validation rows.
             The default is the task's. A head that is fitted already is used as it is until then.
         group_names: One name for each of the G groups.
+        groups: Or else :class:`~torchmc.Groups`, which read the keys of a dict batch. Unless they
+            are fitted, a copy is settled on the first pass over any rows.
         features: The submodule whose output the head reads. The default head is then
             ``FeatureCorrection()``.
         task: As in :func:`torchmc.audit`. The default is the head's, or else by the logits' shape.
@@ -71,6 +80,8 @@ class CalibrationCallback(Callback):
             batches.
         name: Goes in front of every tag, to tell several callbacks apart.
         predict: Whether ``trainer.predict`` returns calibrated probabilities.
+        threshold: The test's report also compares the decisions at this probability.
+        verbose: Whether ``trainer.test`` ends by printing the verdict.
         alpha, tolerance, simulations, seed: For the audits, as in :func:`torchmc.audit`.
 
     >>> import torch
@@ -96,6 +107,7 @@ class CalibrationCallback(Callback):
         head: Head | Sequence[Head] | None = None,
         *,
         group_names: Sequence[str] = (),
+        groups: Groups | None = None,
         features: str | None = None,
         task: TaskName | None = None,
         output_names: Sequence[str] | None = None,
@@ -103,25 +115,35 @@ class CalibrationCallback(Callback):
         extract: Extract | None = None,
         name: str | None = None,
         predict: bool = False,
+        threshold: float | None = None,
+        verbose: bool = True,
         alpha: float = 0.05,
         tolerance: float | None = None,
         simulations: int = 1000,
         seed: int = 0,
     ) -> None:
         check_settings(alpha, tolerance, simulations)
-        self.group_names, self.name, self.predict = _checked(group_names), name, predict
+        check_threshold(threshold)
+        if groups is not None and (len(group_names) or not isinstance(groups, Groups)):
+            raise TypeError("groups is a torchmc.Groups, which takes the place of group_names.")
+        self._names, self.name, self.predict = _checked(group_names), name, predict
+        self.threshold, self.verbose = threshold, verbose
         self.output_names, self.ignore_index = output_names, ignore_index
         self._settings = Settings(alpha, tolerance, simulations, seed)
         self._named_task = named = task_named(task)
         candidates = _candidates(head, features)
         self._heads = [fitting.adapted(each, named or each.task) for each in candidates]
         self.features = features
-        self._read = Reader(extract, len(self.group_names))
-        self._reporter = Reporter(self.group_names, name)
-        identity = hashlib.sha256(repr((self._heads, self.group_names)).encode()).hexdigest()
-        self._state_key = checkpoints.KEY.format(name or identity[:8])
         is_ready = len(self._heads) == 1 and self._heads[0].is_fitted
-        self._relay = Relay(_Results(self._heads[0] if is_ready else None))
+        head = self._heads[0] if is_ready else None
+        named_by = groups.columns if groups else self._names
+        if head and head.groups and groups and not groups.is_fitted:
+            groups = head.groups
+        self._relay = Relay(_Results(head, groups=copy.deepcopy(groups)))
+        self._read, self._prefix = Reader(extract, len(self.group_names)), name
+        self._reporter = Reporter(self.group_names, name)
+        identity = hashlib.sha256(repr((self._heads, named_by)).encode()).hexdigest()
+        self._state_key = checkpoints.KEY.format(name or identity[:8])
         self._holdout: Holdout | None = None
         self._epoch: Epoch | None = None
         self._calibrated_step: Override | None = None
@@ -145,6 +167,21 @@ class CalibrationCallback(Callback):
     def head(self) -> Head | None:
         """The fitted head, on the CPU. None until there is one."""
         return self._results.head
+
+    @property
+    def groups(self) -> Groups | None:
+        """The callback's own copy of those that it was given."""
+        return self._results.groups
+
+    @property
+    def group_names(self) -> list[str]:
+        """Empty while ``groups`` are not settled."""
+        return self.groups.names if self.groups and self.groups.is_fitted else self._names
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """The :attr:`audits`, with a validator's figures and the report."""
+        return self._results.comparison
 
     @property
     def audits(self) -> dict[str, Audit]:
@@ -222,7 +259,14 @@ class CalibrationCallback(Callback):
         sharding.restore_wrapper(trainer)
         if self in (unnamed := [each for each in _of(trainer) if not each.name]):
             place = unnamed.index(self)
-            self._reporter = Reporter(self.group_names, f"calibration{place + 1}" if place else "")
+            self._prefix = f"calibration{place + 1}" if place else ""
+        self._take_up_groups()
+        if _of(trainer)[0] is self and all(each._holdout is None for each in _of(trainer)):
+            self._reporter.lay_out(trainer)
+
+    def _take_up_groups(self) -> None:
+        self._read.groups, self._read.num_groups = self.groups, len(self.group_names)
+        self._reporter = Reporter(self.group_names, self._prefix)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo(trainer)
@@ -237,6 +281,12 @@ class CalibrationCallback(Callback):
             self.on_test_epoch_start(trainer, pl_module)
             self._report_test(trainer, None)
         self._leave(trainer)
+        if stage == "test" and self.verbose and trainer.is_global_zero:
+            for kind, audit in self.audits.items():
+                title = " ".join(filter(None, [self._prefix, kind])).capitalize()
+                print(textwrap.fill(f"{title} probabilities. {audit.summary}", 100), end="\n\n")
+            if self.comparison and self.head and self.threshold is not None:
+                print(textwrap.fill(self.comparison.summary, 100))
         if stage == "fit" and self._relay.in_worker and pl_module in last_fit:
             self._results.trained = provenance.fingerprint(pl_module), last_fit[pl_module]
         if trainer.local_rank == 0:
@@ -318,7 +368,7 @@ class CalibrationCallback(Callback):
             self._start(trainer, trainer.val_dataloaders, MetricCollector)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._results.audits = {}
+        self._results.audits, self._results.comparison = {}, None
         if self.head is not None:
             provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
         self._read_features(pl_module, [self.head])
@@ -326,9 +376,17 @@ class CalibrationCallback(Callback):
 
     def _start(self, trainer: Trainer, loaders: Any, kind: type[Collector]) -> None:
         device = working_device(trainer.strategy.root_device)
-        groups, seed = len(self.group_names), self._settings.seed
-        reading = Reading(groups, device, self._task, self.ignore_index, seed)
-        self._epoch = Epoch([kind(each, n, reading) for n, each in enumerate(flattened(loaders))])
+
+        def collectors() -> list[Collector]:
+            self._take_up_groups()
+            groups, seed = len(self.group_names), self._settings.seed
+            reading = Reading(groups, device, self._task, self.ignore_index, seed)
+            return [kind(each, n, reading) for n, each in enumerate(flattened(loaders))]
+
+        if self.groups is None or self.groups.is_fitted:
+            self._epoch = Epoch(collectors())
+        elif not trainer.sanity_checking:  # whose few rows would settle too little
+            self._epoch = SettlingEpoch(self.groups, collectors)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *place: int, **named: int
@@ -381,19 +439,26 @@ class CalibrationCallback(Callback):
                 self._reporter.log(trainer, scalars, loader, through)
 
     def _report_test(self, trainer: Trainer, through: LightningModule | None) -> None:
-        def judge(collector: Collector, shards: list[Outputs], loader: int) -> dict[str, Audit]:
+        def judge(
+            collector: Collector, shards: list[Outputs], loader: int
+        ) -> tuple[Comparison, Any]:
             rows = collector.merge(shards)
             task, names = task_of(rows.logits, self._task), (self.group_names, self.output_names)
-            audits = fitting.audits(rows, task, self.head, self._settings, *names)
-            self._reporter.show(trainer, audits, loader)
-            return audits
+            result = fitting.comparison(
+                rows, task, self.head, self.threshold, self._settings, *names
+            )
+            self._reporter.show(trainer, result.audits, loader)
+            self._reporter.write_page(trainer, result, loader)
+            return result, errors_of(result)
 
         for loader, collector in self._finish().items():
-            audits = ranks.on_rank_zero(partial(judge, collector, collector.gather(), loader))
+            result, errors = ranks.on_rank_zero(
+                partial(judge, collector, collector.gather(), loader)
+            )
             if loader == 0:
-                self._results.audits = audits
-            for kind, audit in audits.items():
-                scalars = self._reporter.scalars(stage_of("test", kind), errors_of(audit), loader)
+                self._results.audits, self._results.comparison = result.audits, result
+            for kind, own in errors.items():
+                scalars = self._reporter.scalars(stage_of("test", kind), own, loader)
                 self._reporter.log(trainer, scalars, loader, through)
 
     # Calibrating
@@ -424,6 +489,7 @@ class CalibrationCallback(Callback):
             if head.uses_features and (name := self._tapped(self._heads)):
                 head.metadata[FEATURES_FROM] = name
             provenance.stamp(head, weights, self.group_names)
+            head.groups = self.groups if head.uses_groups else None
             scalars = {self._reporter.tag("calibration/rows"): float(rows.observations())}
             for kind, errors in fitting.errors(rows, task, head).items():
                 scalars |= self._reporter.scalars(stage_of("calibration", kind), errors, 0)
@@ -448,6 +514,7 @@ class CalibrationCallback(Callback):
             raise ValueError("Only one CalibrationCallback of a Trainer can have predict=True.")
         provenance.check(self.head, sharding.whole_model(pl_module), self.group_names)
         self._read_features(pl_module, [self.head])
+        self._take_up_groups()
         self._calibrated_step = calibrate_predictions(pl_module, self.head, self._read, self._task)
 
     # Checkpoints
@@ -465,6 +532,8 @@ class CalibrationCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._results.head = checkpoints.from_state(state_dict, like=self._heads)
         self._results.trained_since = False
+        if self.groups and self._results.head.groups:
+            self._results.groups = self._results.head.groups
 
     def on_load_checkpoint(
         self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]

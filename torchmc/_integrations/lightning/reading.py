@@ -1,5 +1,6 @@
 """Find the logits, labels and groups of one batch, without touching their values."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from torchmc._inputs.arguments import as_tensor
 from torchmc._inputs.batch import Batch
 from torchmc._inputs.clusters import cluster_keys
-from torchmc.groups.encoding import is_table
+from torchmc.groups import Groups
+from torchmc.groups.frames import is_table
 from torchmc.groups.table import Table
 from torchmc.heads.provenance import gathered
 from torchmc.heads.tapping import Tap, for_the_model
@@ -30,6 +32,7 @@ class Reader:
     Attributes:
         has_features: The head reads some, so that a ``"features"`` key is meant for it.
         wants_features: They are needed in this pass.
+        groups: Reads the batch's own columns. Until it is fitted, those are passed on as they are.
         tap: Where they come from, if not from that key.
     """
 
@@ -38,12 +41,15 @@ class Reader:
         self.num_groups = num_groups
         self.has_features = self.wants_features = False
         self.tap: Tap | None = None
+        self.groups: Groups | None = None
 
     def __call__(
         self, module: LightningModule, batch: Any, outputs: Any, *, labelled: bool = True
     ) -> Batch:
-        found = self._find(module, batch, outputs, labelled)
-        needed = {"logits": True, "target": labelled, "groups": self.num_groups > 0}
+        found = dict(self._find(module, batch, outputs, labelled))
+        raw = self._columns(found, batch) if self.groups else None
+        found["groups"] = found.get("groups") if raw is None else None
+        needed = {"logits": True, "target": labelled, "groups": self.num_groups > 0 and raw is None}
         fields = {"features": self._features(found, batch)} if self.wants_features else {}
         for name in Batch._fields[:-1]:
             value = found.get(name)
@@ -54,7 +60,24 @@ class Reader:
                 # A copy, because loaders and CUDA graphs reuse their buffers.
                 is_plain = isinstance(value, Tensor) and not value.requires_grad
                 fields[name] = (value if is_plain else as_tensor(value, name)).clone()
+        if self.groups and raw is not None:
+            fields["groups"] = self.groups(raw) if self.groups.is_fitted else Table(raw)
         return Batch(**_aligned(fields))
+
+    def _columns(self, found: Mapping[str, Any], batch: Any) -> Any:
+        """Keys of the step's result or of the batch, or a table in the place of its groups."""
+        assert self.groups is not None
+        if is_table(found.get("groups")):
+            return found["groups"]
+        keys = {**(batch if isinstance(batch, Mapping) else {}), **found}
+        if missing := [name for name in self.groups.columns if name not in keys]:
+            if found.get("groups") is not None and self.groups.is_fitted:
+                return None  # membership already
+            raise ValueError(
+                f"The groups need the key {missing[0]!r} in a dict batch, or in what the step "
+                f"returns; there are {[name for name, x in keys.items() if x is not None]}."
+            )
+        return {name: keys[name] for name in self.groups.columns}
 
     def _features(self, found: Mapping[str, Any], batch: Any) -> Any:
         if self.tap is not None:
@@ -79,14 +102,15 @@ class Reader:
                 return _named(self.extract(module, batch, outputs))
         given = outputs if isinstance(outputs, Mapping) else {}
         has_labels = "target" in given or not labelled
-        if "logits" in given and has_labels and ("groups" in given or not self.num_groups):
+        has_groups = "groups" in given or not (self.num_groups or self.groups)
+        if "logits" in given and has_labels and has_groups:
             of_batch = batch if isinstance(batch, Mapping) else {}
             return {"count": of_batch.get("count"), "cluster": of_batch.get("cluster"), **given}
         inputs, found = self._split(batch, labelled)
         found.update(given)
         if "logits" not in found:
             inputs = for_the_model(module, inputs) if self.has_features else inputs
-            found["logits"] = _run(module, inputs)
+            found["logits"] = _run(module, inputs, self.groups.columns if self.groups else [])
         return found
 
     def _split(self, batch: Any, labelled: bool) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -116,11 +140,24 @@ def _named(extracted: Any) -> Mapping[str, Any]:
     return dict(zip(Batch._fields, extracted, strict=False))
 
 
-def _run(module: LightningModule, inputs: dict[str, Any]) -> Any:
+def _without_metadata(
+    module: LightningModule, inputs: dict[str, Any], grouped: list[str]
+) -> dict[str, Any]:
+    """What ``forward`` names and, if it takes any keyword, the tensors that are no group's."""
+    takes = inspect.signature(module.forward).parameters
+    is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    named = {key: value for key, value in inputs.items() if key in takes}
+    rest = {key: x for key, x in inputs.items() if isinstance(x, Tensor) and key not in grouped}
+    return named if named and not is_open else (named | rest or inputs)
+
+
+def _run(module: LightningModule, inputs: dict[str, Any], grouped: list[str]) -> Any:
+    inputs = _without_metadata(module, inputs, grouped) if len(inputs) > 1 else inputs
     try:
         # Batch hooks run outside autocast.
         with module.trainer.precision_plugin.forward_context():
-            result = module(*inputs.values()) if len(inputs) == 1 else module(**inputs)
+            by_name = len(inputs) > 1 or _needs_name(module, next(iter(inputs), ""))
+            result = module(**inputs) if by_name else module(*inputs.values())
     except (TypeError, NotImplementedError) as error:
         raise ValueError(
             f"CalibrationCallback could not call the model on {list(inputs)}: {error}. {_FORMS}"
@@ -130,6 +167,13 @@ def _run(module: LightningModule, inputs: dict[str, Any]) -> Any:
     if not isinstance(logits, Tensor):
         raise ValueError(f"The model returned a {type(result).__name__}, not logits. {_FORMS}")
     return logits
+
+
+def _needs_name(module: LightningModule, key: str) -> bool:
+    takes = list(inspect.signature(module.forward).parameters.values())
+    return bool(takes) and (
+        takes[0].kind is takes[0].VAR_KEYWORD or key in [x.name for x in takes[1:]]
+    )
 
 
 def _aligned(fields: dict[str, Any]) -> dict[str, Any]:

@@ -2,46 +2,29 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
+from torchmc._audit.comparing import Comparison
 from torchmc._audit.lines import worst_groups
 from torchmc._audit.presenting import Audit, AuditByOutput
-from torchmc._errors.tally import over_groups, over_outputs
 from torchmc._integrations.lightning import mlflow_keys
 from torchmc._integrations.lightning.base import is_lightnings
+from torchmc._workflow.scalars import group_tags, scalars_of, tag_part
 
 MAX_DIAGRAMS = 20
 _PAIR_DIAGRAMS = 3
-
-
-def tag_part(name: str) -> str:
-    """Percent-encode what would split a tag. ``urllib.parse.unquote`` gives the name back.
-
-    >>> tag_part("over 60"), tag_part("top 10%"), tag_part("a/b"), tag_part("a%2Fb")
-    ('over 60', 'top 10%', 'a%2Fb', 'a%252Fb')
-    """
-    return re.sub(r"[/\x00-\x1f]|%(?=[0-9a-fA-F]{2})", lambda m: f"%{ord(m[0]):02X}", name)
-
-
-def errors_of(audit: Audit) -> dict[str, Tensor]:
-    """An audit's smECE and ECE, each ``(..., G + 1)`` with the whole population last."""
-    return {
-        name: torch.cat([getattr(audit, name), getattr(audit.overall, name)[..., None]], -1)
-        .float()
-        .cpu()
-        for name in ("smece", "ece")
-    }
 
 
 class Reporter:
     """Writes under ``<prefix><stage>/...``, with a suffix for every loader but the first."""
 
     def __init__(self, group_names: Sequence[str], prefix: str | None) -> None:
-        self._groups = [f"group/{tag_part(name)}" for name in group_names]
+        self._names, self._groups = group_names, group_tags(group_names)
         self._prefix = f"{tag_part(prefix)}/" if prefix else ""
         parts = mlflow_keys.key_parts(group_names, mlflow_keys.LONGEST_GROUP)
         self._group_keys = {
@@ -62,21 +45,24 @@ class Reporter:
         return "/".join([*self._prefix_key, *place, stage + self._group_keys.get(mark + group, "")])
 
     def scalars(self, stage: str, errors: Mapping[str, Tensor], loader: int) -> dict[str, float]:
-        """Tag each metric's ``(..., G + 1)`` values, and add the worst and the mean group.
+        tagged = scalars_of(errors, self._names).items()
+        return {self.tag(f"{stage}/{path}", loader): value for path, value in tagged}
 
-        Of many outputs, a group gets its worst one's, and the mean is over all pairs.
-        """
-        scalars = {}
-        for metric, values in errors.items():
-            *groups, overall = (by_group := over_outputs(values)).tolist()
-            named = {
-                "max": over_groups(by_group, "max").item(),
-                "mean": _mean_of_groups(values).item(),
+    def lay_out(self, trainer: Trainer) -> None:
+        """Give TensorBoard one chart with all groups, for each stage and metric."""
+        stages = "val", "test", "test/calibrated"
+        layout = {
+            self.tag(stage): {
+                metric: [
+                    "Multiline",
+                    [f"^{re.escape(self.tag(f'{stage}/{metric}'))}/(overall|group/)"],
+                ]
+                for metric in ("smece", "ece", "log_loss")
             }
-            named["overall"] = overall
-            for name, value in (named | dict(zip(self._groups, groups, strict=True))).items():
-                scalars[self.tag(f"{stage}/{metric}/{name}", loader)] = value
-        return scalars
+            for stage in stages
+        }
+        for board in _tensorboards(trainer):
+            board.add_custom_scalars(layout)
 
     def log(
         self,
@@ -108,6 +94,15 @@ class Reporter:
             logger.log_metrics({**direct, "epoch": trainer.current_epoch}, step)
             logger.save()
 
+    def write_page(self, trainer: Trainer, result: Comparison, loader: int) -> None:
+        """Beside the logs, if they are in a folder of this machine."""
+        folder = getattr(trainer.logger, "log_dir", None)
+        if isinstance(folder, str | Path) and "://" not in str(folder):
+            name = re.sub(r"[^\w%-]", "_", self.tag("calibration", loader))[-200:]
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            about = {"Model": type(trainer.lightning_module).__name__, "Rows": "the test loader's"}
+            result.to_html(Path(folder, f"{name}.html"), about)
+
     def text(self, trainer: Trainer, path: str, markdown: str, loader: int = 0) -> None:
         for board in _tensorboards(trainer):
             board.add_text(self.tag(path, loader), markdown, trainer.global_step)
@@ -132,23 +127,25 @@ class Reporter:
         for kind, audit in audits.items():
             stage = stage_of("test", kind)
             self.text(trainer, f"{stage}/audit", report.to_markdown(audit), loader)
-            if isinstance(audit, AuditByOutput):
+            if many:
                 draw(f"{stage}/map", plots.plot_error_map(audit))
-                for place, index in enumerate(shown, start=1):
-                    output, group = divmod(index, len(parts) + 1)
-                    figure = plots.plot_reliability(audit, group, output=[*audit.outputs][output])
-                    draw(f"{stage}/reliability/worst/{place}", figure)
-                continue
-            draw(f"{stage}/reliability/overall", plots.plot_reliability(audit))
+        raw, after = audits["raw"], audits.get("calibrated")
+        if isinstance(raw, AuditByOutput):
+            for place, index in enumerate(shown, start=1):
+                output, group = divmod(index, len(parts) + 1)
+                figure = plots.plot_reliability(
+                    raw, group, output=[*raw.outputs][output], after=after
+                )
+                draw(f"test/reliability/worst/{place}", figure)
+        else:
+            draw("test/reliability/overall", plots.plot_reliability(raw, after=after))
             for group in shown:
-                path = f"{stage}/reliability/{parts[group]}"
-                draw(path, plots.plot_reliability(audit, group))
+                draw(
+                    f"test/reliability/{parts[group]}",
+                    plots.plot_reliability(raw, group, after=after),
+                )
         if "calibrated" in audits:
             draw("test/before_after", plots.plot_before_after(audits["raw"], audits["calibrated"]))
-
-
-def _mean_of_groups(errors: Tensor) -> Tensor:
-    return errors[..., : max(errors.shape[-1] - 1, 1)].nanmean()
 
 
 def stage_of(stage: str, kind: str) -> str:
