@@ -73,7 +73,7 @@ def _beside_mcgrad(table: str, model: str) -> list[float]:
     recalibrated = torchmc.GroupSplines().fit(fit.logits, fit.target)(fit.logits)
     columns, tries = head.encoding.columns, []
     for start, later in (fit.logits.sigmoid(), test.logits.sigmoid()), (recalibrated, overall):
-        peer, seconds = timed(partial(fit_mcgrad, start, fit.target, fit.table[columns], None))
+        peer, seconds = timed(partial(fit_mcgrad, start, fit.target, fit.table[columns], True))
         tries.append((torch.tensor(peer(later, test.table[columns])), seconds))
     best, theirs = min(tries, key=lambda each: log_loss(each[0], test.target))
     both = head(test.logits, features=test.table), best
@@ -159,7 +159,7 @@ def speed() -> None:
         excess = log_loss(head(later, features=as_table(unseen)), truth.sigmoid()) - least
         cells = [duration(ours), "", f"{excess:.4f}", ""]
         if rows <= 100_000:
-            peer, theirs = timed(partial(fit_mcgrad, logits.sigmoid(), target, table, None))
+            peer, theirs = timed(partial(fit_mcgrad, logits.sigmoid(), target, table, True))
             probs = torch.tensor(peer(later.sigmoid(), as_table(unseen)))
             cells[1::2] = duration(theirs), f"{log_loss(probs, truth.sigmoid()) - least:.4f}"
         applying = first_and_median(partial(head, logits, features=table), 1)[1]

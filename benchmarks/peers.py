@@ -13,19 +13,16 @@ def as_frame(groups: Tensor) -> pd.DataFrame:
 
 
 def fit_mcgrad(
-    probs: Tensor, target: Tensor, features: pd.DataFrame, categorical: bool | None = True
+    probs: Tensor, target: Tensor, features: pd.DataFrame, by_dtype: bool = False
 ) -> Callable[[Tensor, pd.DataFrame], np.ndarray]:
     """MCGrad with its defaults; returns the function that applies it.
 
-    With ``categorical=None``, each column's dtype says whether it is.
+    The columns are categories, or else ``by_dtype`` those that say so.
     """
     from mcgrad.methods import MCGrad
 
     logging.getLogger("mcgrad").setLevel(logging.ERROR)
-    if categorical is None:
-        named = list(features.select_dtypes("category"))
-    else:
-        named = list(features) if categorical else []
+    named = list(features.select_dtypes("category") if by_dtype else features)
     columns = {
         "categorical_feature_column_names": named,
         "numerical_feature_column_names": [name for name in features if name not in named],

@@ -1,6 +1,6 @@
 """How close each method comes to known true probabilities.
 
-    TORCHMC_DATA=... python -m benchmarks.quality [tables] [million] [harm] [features]
+    TORCHMC_DATA=... python -m benchmarks.quality [tables] [million] [harm]
 
 Base models and MCGrad's predictions are cached in the user's cache folder.
 """
@@ -32,13 +32,13 @@ def _mcgrad(fit: tuple[np.ndarray, ...], apply: tuple[np.ndarray, ...]) -> np.nd
         return pd.DataFrame(features).add_prefix("x")
 
     probs, target = map(torch.tensor, fit[:2])
-    model = peers.fit_mcgrad(probs, target, frame(fit[2]), categorical=fit[2].dtype == np.int8)
+    model = peers.fit_mcgrad(probs, target, frame(fit[2]))
     return model(torch.tensor(apply[0]), frame(apply[1]))
 
 
-def mcgrad(problem: Problem, raw_features: bool = False) -> Tensor:
+def mcgrad(problem: Problem) -> Tensor:
     def inputs(split: Split) -> np.ndarray:
-        return (split.features if raw_features else peers.as_frame(split.groups)).to_numpy()
+        return peers.as_frame(split.groups).to_numpy()
 
     fit, _, test = problem
     return torch.tensor(
@@ -140,28 +140,7 @@ def harm() -> None:
     show("Rise in expected log loss on a calibrated model, 20 groups", summary, digits=5)
 
 
-def features() -> None:
-    results = []
-    # MCGrad returns hard scores as they are, so the SVM would only flatter us.
-    for table, model in tqdm([*product(TABLES, MODELS[:-1])]):
-        problem = problems.table_problem(table, model, small=False, seed=0)
-        fit, _, test = problem
-        methods = {"Raw": test.logits.sigmoid(), "MCGrad": mcgrad(problem, raw_features=True)}
-        for depth, share in ((1, 0.01), (2, 0.1)):
-            groups = torchmc.Groups(list(fit.features), depth=depth, min_size=share)
-            try:
-                head = torchmc.GroupSplines().fit(*fit[:2], groups.fit(fit.features)(fit.features))
-            except ValueError as refusal:
-                print(table, refusal)
-                continue
-            methods[f"depth {depth}"] = head(test.logits, groups(test.features))
-        results += scores(methods, test._replace(target=test.truth), table=table, model=model)
-    runs = pd.DataFrame(results)
-    show("Given features, not groups: worst-group smECE", errors_by(runs, "table"))
-    show("Expected log loss", runs.pivot_table("log loss", "table", "method", sort=False))
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tables, million, harm, features)}
+    parts = {part.__name__: part for part in (tables, million, harm)}
     for name in sys.argv[1:] or parts:
         parts[name]()

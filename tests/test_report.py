@@ -35,7 +35,7 @@ def test_the_page_has_the_verdict_and_every_group_worst_first(tmp_path):
     audit = audited(group_names=["off", "b", "c", "empty"])
     page = page_of(audit, tmp_path)
     assert page.h1.text == "Some groups need a correction of their own"
-    assert page.header.p.text.split(". ")[:2] == audit.summary.split(". ")[:2]
+    assert page.header.p.text.split(". ")[1] == audit.summary.split(". ")[1]
     assert "GroupSplines" not in page.text
     assert f"{datetime.date.today()} by torchmc {torchmc.__version__}" in page.dl.text
     table = [[cell.text for cell in row.select("th, td")] for row in page.select("tbody tr")]

@@ -170,7 +170,7 @@ def test_a_batch_costs_three_copies_and_no_wait_for_the_device():
         (loader((X, Y)), None, "found no groups.*extract="),
         (loader((X, Y, GROUPS, WEIGHT)), None, "batch of 4 items"),
         (dicts(x=X, groups=GROUPS), None, "found no target"),
-        (dicts(x=X, id=Y, y=Y, groups=GROUPS), None, r"could not call the model on \['x', 'id'\]"),
+        (dicts(z=X, id=Y, y=Y, groups=GROUPS), None, r"could not call the model on \['z', 'id'\]"),
         (loader((X, Y, GROUPS[:, :2])), None, "2 columns, but group_names lists 3"),
         (loader((X, Y, Y + 3)), None, "group"),
         (loader((X, Y + 1, GROUPS)), None, "target"),

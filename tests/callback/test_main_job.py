@@ -57,9 +57,7 @@ def test_the_event_file_holds_every_scalar_diagram_and_table():
     for tag in ("val/loss", "val/smece/max"):
         assert [point.step for point in written.Scalars(tag)] == [4, 9]
     assert set(written.Tags()["images"]) == {"test/before_after"} | {
-        f"{stage}/reliability/{group}"
-        for stage in ("test", "test/calibrated")
-        for group in ("overall", *(f"group/{name}" for name in NAMES))
+        f"test/reliability/{group}" for group in ("overall", *(f"group/{name}" for name in NAMES))
     }
     table = written.Tensors("test/audit/text_summary")[0].tensor_proto.string_val[0].decode()
     assert "multicalibrate" in table

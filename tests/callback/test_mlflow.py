@@ -71,6 +71,6 @@ def test_several_loaders_and_oddly_named_callbacks_are_kept_apart(package, tmp_p
     trainer = trainer_for(*callbacks, package=package, logger=logger)
     trainer.validate(Native(), [loader(rows()), loader(rows(seed=1))], None, False)
     keys, monitored = stored(logger), trainer.callback_metrics
-    assert len(keys) == len(monitored) + 1 == 121
+    assert len(keys) == len(monitored) + 1 == 181
     assert keys["val/ece/group/rural"] == monitored["val/ece/group/rural"]
     assert keys["dataloader_idx_1/val/ece/max"] == monitored["val/ece/max/dataloader_idx_1"]

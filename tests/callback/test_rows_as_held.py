@@ -73,4 +73,4 @@ def test_a_class_that_top_label_hides_is_found_and_drawn(tmp_path):
     trainer.test(model, data, verbose=False)
     after = callback.audits["calibrated"]
     assert (after.verdict, after.names, len(after.smece)) == ("multicalibrate", NAMES, 3)
-    assert "test/calibrated/reliability/predicted class 1" in events(logger).Tags()["images"]
+    assert "test/reliability/predicted class 1" in events(logger).Tags()["images"]

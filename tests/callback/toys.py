@@ -115,10 +115,18 @@ def trainer_for(*callbacks, package=pl, **options):
     return package.Trainer(callbacks=list(callbacks), **(defaults | options))
 
 
+def log_loss(probs, target, groups=None, weight=None):
+    probs = probs.double().clamp(1e-7, 1 - 1e-7)
+    each = torch.nn.functional.binary_cross_entropy(probs, target.to(probs), reduction="none")
+    weight = torch.ones_like(each) if weight is None else weight.to(each)
+    members = torch.ones_like(each) if groups is None else groups.to(each)
+    return (each * weight) @ members / (weight @ members)
+
+
 def expected_scalars(stage, probs, target, groups, weight=None, names=NAMES):
     """The scalars of the design, from the functions on all rows at once."""
     scalars = {}
-    for metric, function in (("smece", smooth_ece), ("ece", ece)):
+    for metric, function in (("smece", smooth_ece), ("ece", ece), ("log_loss", log_loss)):
         values = function(probs, target, groups, weight=weight)
         scalars[f"{stage}/{metric}/max"] = values[~values.isnan()].max().item()
         scalars[f"{stage}/{metric}/mean"] = values.nanmean().item()

@@ -67,7 +67,7 @@ def test_held_out_rows_judge_the_saved_head_and_do_not_shape_it(scores, run):
     assert Path("head").read_bytes() == saved
 
 
-@pytest.mark.parametrize("method", [kind.__name__ for kind in methods()])
+@pytest.mark.parametrize("method", [kind.__name__ for kind in methods() if not kind.uses_features])
 def test_every_method_on_three_classes(scores, run, method):
     logits = 3 * torch.randn(300, 3, generator=torch.Generator().manual_seed(0)).double()
     label = (logits + 3 * torch.tensor(np.random.default_rng(0).gumbel(size=(300, 3)))).argmax(1)

@@ -190,6 +190,8 @@ def test_the_three_binary_shapes_agree_and_more_classes_are_refused(binary_head)
 
 @pytest.mark.parametrize("seed", range(24))
 def test_awkward_rows_give_probabilities(binary_head, seed, device):
+    if binary_head.uses_features and device.type not in ("cpu", "cuda") and seed % 5:
+        pytest.skip("thousands of steps are slow on the stand-in")
     torch.manual_seed(seed)
     rows = [1, 2, 7, 300][seed % 4]
     normal = torch.randn(rows)

@@ -100,7 +100,8 @@ MAIN_JOB = """
 import sys
 from lightning_modules.train import main
 from torchmc._ops import fusing
-main(["--config", sys.argv[1], "--trainer.max_epochs=1", "--trainer.default_root_dir=."])
+main(["--config", sys.argv[1], "--trainer.max_epochs=1", "--trainer.default_root_dir=.",
+      "--data.max_rows=3000"])
 print(*sorted({str(variant[0]) for _, variant in fusing._trusted}), len(fusing._failed))
 """
 

@@ -20,6 +20,7 @@ _RATES = {
     "fpr": "the share of other cases that are wrongly selected",
     "selected": "the share that is selected",
 }
+_ROUNDING = 1e-6
 _NOTABLE = 0.02  # a change in a rate
 
 
@@ -28,9 +29,9 @@ def label(record: dict[str, Any]) -> str:
 
 
 def sure_change(record: dict[str, Any], figure: str) -> float:
-    """The part of the difference from the first model that its interval bears out."""
+    """The difference from the first model if its interval leaves out 0, and otherwise 0."""
     low, high = record[f"{figure}_diff_low"], record[f"{figure}_diff_high"]
-    return low if low > 0 else high if high < 0 else 0.0
+    return record[f"{figure}_diff"] if low > _ROUNDING or high < -_ROUNDING else 0.0
 
 
 def worst_records(figures: Mapping[str, Records]) -> list[int]:
@@ -62,7 +63,7 @@ def _of_log_loss(base: str, name: str, pairs: list[tuple[Any, Any]]) -> Iterator
         better, worse = sum(x < 0 for x in gains), sum(x > 0 for x in gains)
         yield (
             f'"{name}" predicts clearly better than "{base}" for {better:,} of the {len(gains):,} '
-            f"outputs, and clearly worse for {worse:,}."
+            f"outputs compared, and clearly worse for {worse:,}."
         )
     else:
         old, new = pairs[-1]

@@ -1,7 +1,7 @@
 """Models side by side on the same rows: each one's audit, and a validator's figures by group."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from torchmc._audit import printing
 from torchmc._audit.auditing import audit_scored, check_settings, ids_among
 from torchmc._audit.changes import VERDICTS, changes
 from torchmc._audit.intervals import figures_by_group
-from torchmc._audit.presenting import Audit, as_json
+from torchmc._audit.presenting import Audit, AuditByOutput, as_json
 from torchmc._audit.significance import Settings
 from torchmc._errors.loss import losses_by_row
 from torchmc._inputs.arguments import ArrayLike, as_tensor
@@ -158,16 +158,27 @@ def compare(
 
 
 def compared(
-    task: Task, batches: Mapping[str, Batch], audits: dict[str, Audit], threshold: float | None
+    task: Task,
+    batches: Mapping[str, Batch],
+    audits: dict[str, Audit],
+    threshold: float | None,
+    most_outputs: int | None = None,
 ) -> Comparison:
-    """For each model's labelled rows of what the task scores, and its audit of them."""
+    """For each model's labelled rows of what the task scores, and its audit of them.
+
+    Of many outputs, only the ``most_outputs`` that are worst under the first model get figures.
+    """
     first = next(iter(audits.values()))
     figures: dict[str, list[dict[str, Any]]] = {name: [] for name in audits}
     device = first.smece.device
+    outputs: dict[str | None, int | None] = {None: None}
+    if isinstance(first, AuditByOutput):
+        worst = set(first.worst[:most_outputs])
+        outputs = {name: n for n, name in enumerate(first.output_names) if name in worst}
     with torch.inference_mode():
         models = [_rows(task, batch, first.names, device) for batch in batches.values()]
         losses = {name: _log_loss(task, rows) for name, rows in zip(audits, models, strict=True)}
-        for outcome in _outcomes(task, models):
+        for outcome in _outcomes(models, outputs.values()):
             # A float32 score of 0.7 is a little under that number, and is still at the threshold.
             cut = None if threshold is None else threshold * (1 - 2.0**-24)
             for own, columns in zip(
@@ -176,7 +187,11 @@ def compared(
                 rows = torch.stack(list(columns.values()), 1).tolist()
                 own += (dict(zip(columns, row, strict=True)) for row in rows)
     for name, audit in audits.items():
-        records = [x for x in audit.records() if x["group"] not in audit.class_names]
+        records = [
+            x
+            for x in audit.records()
+            if x["group"] not in audit.class_names and x.get("output") in outputs
+        ]
         figures[name] = [a | b for a, b in zip(records, figures[name], strict=True)]
     return Comparison(audits, figures, losses, threshold)
 
@@ -193,10 +208,9 @@ def _log_loss(task: Task, rows: ProbRows) -> Tensor:
     return torch.div(*rows.groups.totals(lambda block: by_row[:, block]))
 
 
-def _outcomes(task: Task, models: list[ProbRows]) -> Iterator[list[ProbRows]]:
-    for output in range(models[0].probs.shape[1]) if task.output else [None]:
+def _outcomes(models: list[ProbRows], outputs: Iterable[int | None]) -> Iterator[list[ProbRows]]:
+    for output in outputs:
         rows = [as_outcomes(x if output is None else x.output(output)) for x in models]
         if len({len(each.probs) for each in rows}) > 1:
             raise ValueError("counted rows must have the same outcomes under every model")
-        if len(rows[0].probs):
-            yield rows
+        yield rows

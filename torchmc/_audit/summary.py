@@ -35,7 +35,11 @@ def summary(audit: Judged, plain: bool = False) -> str:
     if audit.sampled < 1:
         share = rounded(100 * audit.sampled, 0)
         sentences.append(f"The rows are a random sample of about {share}% of the positions.")
-    return " ".join([*sentences, audit.task.note]).rstrip()
+    text = " ".join([*sentences, audit.task.note]).rstrip()
+    start = f"{audit.verdict.capitalize()}: "  # which a report's heading says in other words
+    if plain and text.startswith(start):
+        return text[len(start)].upper() + text[len(start) + 1 :]
+    return text
 
 
 def _of_many(audit: JudgedByOutput, plain: bool) -> list[str]:

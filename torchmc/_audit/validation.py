@@ -67,7 +67,7 @@ def _cell(record: dict[str, Any], column: str, decimals: int) -> Cell:
         if column in _DECISIONS:
             return f"{rounded(100 * value, 1, digits=1)}%"
         digits = {"log_loss": decimals, "brier": decimals, "auc": 3}.get(column, 2)
-        return f"{value:.{digits}f}"
+        return f"{value:z.{digits}f}"
 
     if math.isnan(value := record[column]):
         return Cell("-")

@@ -45,8 +45,9 @@ class Scale:
         ends = torch.stack([(below < _OFF_AXIS).sum(), (below < 1 - _OFF_AXIS).sum() + 1])
         ends = ends.double() * (2 * _FARTHEST / _CELLS) - _FARTHEST
         cut = round((_FARTHEST - _SURE) * _CELLS / (2 * _FARTHEST))
-        # Scores of exactly 0 and 1 would gain nothing from another axis.
-        sure = sums[0, 1:cut].sum() + sums[0, -cut:-1].sum()
+        near, at_ends = sums[0, 1:cut].sum() + sums[0, -cut:-1].sum(), sums[0, 0] + sums[0, -1]
+        # Scores that are all exactly 0 or 1 would gain nothing from another axis.
+        sure = near + at_ends.minimum(10 * near)
         shares = torch.cat([totals, sure[None]]) / sums[0].sum()
         observed, predicted, crowd, low, high = torch.cat([shares, ends]).tolist()
         rates = (min(rate, 1 - rate) for rate in (observed, predicted))

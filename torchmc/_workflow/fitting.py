@@ -29,6 +29,8 @@ from torchmc._workflow.sweeping import sweep
 from torchmc.heads import Head
 from torchmc.heads.batches import scored_by
 
+_MOST_COMPARED_OUTPUTS = 30  # more would take several times as long as their audits
+
 
 class Fit(NamedTuple):
     """A fitted head and, if it was one of several, a data frame of their validation scores."""
@@ -107,7 +109,7 @@ def comparison(
     rows: Outputs, task: Task, head: Head | None, threshold: float | None, *how: Any
 ) -> Comparison:
     """The :func:`audits`, whose other arguments are ``how``, with a validator's figures."""
-    return compared(task, *_audited(rows, task, head, *how), threshold)
+    return compared(task, *_audited(rows, task, head, *how), threshold, _MOST_COMPARED_OUTPUTS)
 
 
 def _audited(
