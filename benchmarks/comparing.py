@@ -54,7 +54,7 @@ def speed() -> None:
     print_heading(
         "Rows", "Groups", "`compare`", "First call", "`MetricFrame`", "Speed-up", "The page"
     )
-    for rows, levels in (1000, 10), (100_000, 10), (100_000, 1000), (1_000_000, 10):
+    for rows, levels in (1000, 10), (100_000, 10), (1_000_000, 10):
         probs, target, table = people(rows, levels)
         job = partial(torchmc.compare, {"model": probs}, target, table, threshold=0.5)
         (first, ours), beside = first_and_median(job), ["", ""]
