@@ -73,6 +73,7 @@ def test_a_series_is_a_column_unless_it_is_known_to_be_ids(rows):
     probs, ids = logits.sigmoid(), table["age"] % 3
     for series in table["job"], pl.from_pandas(table)["job"]:
         assert mc.audit(probs, target, series, simulations=99).names[0] == "job=cook"
+    assert mc.audit(probs, target, table["job"].to_numpy(), simulations=99).names[0] == "group=cook"
     assert mc.audit(probs, target, ids, simulations=99).names == ["age=0", "age=1", "age=2"]
     assert mc.audit(probs, target, ids, group_names=[*"abc"], simulations=99).names == [*"abc"]
     with pytest.raises(ValueError, match="names its own groups"):

@@ -160,7 +160,8 @@ def _search(rows: LogitRows, encoding: Encoding, features: Any) -> tuple[dict[st
         directions = directions.widened(read, encoding.width)
         embeddings = as_matrix_of(features).to(raw.device)[rows.features.row]
         values = located(embeddings, directions, own)
-        values[: len(left_out), 1] = left_out
+        if not own:  # in few dimensions the fit cannot flatter its own rows
+            values[: len(left_out), 1] = left_out
         readable = Readable(named_coordinates(directions, own), values)
         wrap = lambda groups: Regions(directions, own, groups)  # noqa: E731
     segments = Search(rows, raw, readable.cells, readable.cell).segments()

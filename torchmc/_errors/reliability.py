@@ -19,6 +19,7 @@ from torchmc._inputs.splitting import as_outcomes
 from torchmc._ops.policy import in_blocks
 
 _DRAWN_WIDTHS = 0.01, 0.05  # narrower is jagged, and wider bends the diagonal itself
+_FEWEST_DRAWN = 5  # rows under a point of a curve
 _WIDTH_IN_LOG_ODDS = 0.05  # of the axis
 
 
@@ -58,7 +59,7 @@ def reliability_curves(
 ) -> Reliability:
     """Curves for checked rows whose mean residuals by score, and smECE, are known.
 
-    ``to_draw``, they end where the nearest row is further than half the smoothing's width.
+    ``to_draw``, they end where the nearest row is half the smoothing's width away, or rows are few.
     """
 
     def spread(block: slice) -> tuple[Tensor, ...]:
@@ -91,7 +92,9 @@ def reliability_curves(
         before, through = (
             passed.gather(1, x.clamp(0, NODES)) for x in (node - reach, node + reach + 1)
         )
-        support.masked_fill_(before == through, math.nan)
+        share = density * width[:, None] * math.sqrt(2 * math.pi)  # of the rows, in the kernel
+        is_thin = (share * rows.observations()[:, None] < _FEWEST_DRAWN) & (share < 0.05)
+        support.masked_fill_((before == through) | is_thin, math.nan)
     expected = smoothed(scores, width) / support
     rate = expected - smoothed(residuals, width) / support
     # The kernel's square is a narrower Gaussian, twice as heavy where it meets its reflection.

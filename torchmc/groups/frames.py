@@ -1,4 +1,4 @@
-"""A table of any library, a series or records, as something that gives a column by its name."""
+"""A table of any library, a series, texts or records, as what gives a column by its name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +8,12 @@ from torch import Tensor
 
 
 def is_table(value: Any) -> bool:
-    if value is None or isinstance(value, Tensor | np.ndarray):
+    if value is None or isinstance(value, Tensor):
         return False
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "OU"
     if isinstance(value, list | tuple):
-        return bool(value) and isinstance(value[0], Mapping)
+        return bool(value) and isinstance(value[0], Mapping | str)
     if hasattr(value, "keys"):
         return True
     from narwhals.dependencies import is_into_dataframe, is_into_series
@@ -29,6 +31,10 @@ def as_columns(table: Any, wanted: list[str] | None = None) -> Any:
         raise TypeError(
             f"expected a data frame or a mapping of columns, not {type(table).__name__}"
         )
+    if isinstance(table, np.ndarray) or (
+        isinstance(table, list | tuple) and isinstance(table[0], str)
+    ):
+        return {"group": table}
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for record in table for name in record)
         return {name: [record.get(name) for record in table] for name in names}

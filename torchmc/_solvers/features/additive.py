@@ -114,8 +114,8 @@ class AdditiveFit:
         probs, weight = self.logits[block].sigmoid(), self.weight[block]
         return weight * (self.target[block] - probs), weight * probs * (1 - probs)
 
-    def _designs(self, rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
-        size, dtype = rows or len(self.logits), product_dtype(self.inputs.device)
+    def _designs(self) -> Iterator[tuple[slice, Tensor]]:
+        size, dtype = len(self.logits), product_dtype(self.inputs.device)
         for block in row_blocks(size, len(self.terms.source), self.inputs.device):
             yield block, design(self.inputs[:, block], self.terms).to(dtype)
 
