@@ -120,6 +120,13 @@ def test_two_processes_settle_the_same_groups_and_a_checkpoint_keeps_them():
     assert restored.group_names == json.loads(restored.head.metadata["group_names"]) == NAMES
 
 
+def test_a_global_head_brings_the_groups_that_it_was_calibrated_with():
+    first = callback_of(head=mc.PlattScaling())
+    later = callback_of(head=first.calibrate(trainer_of(first), Model(), loader(600)))
+    trainer_of(later).test(Model(), loader(300, 1), verbose=False)
+    assert later.audits["calibrated"].names == NAMES
+
+
 def test_a_missing_key_is_named():
     callback = mc.CalibrationCallback(groups=mc.Groups(["language"]))
     with pytest.raises(ValueError, match="need the key 'language'"):

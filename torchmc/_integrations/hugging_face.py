@@ -114,7 +114,7 @@ class CalibrationCallback(transformers.TrainerCallback):
             candidates = [fitting.adapted(self._candidate, task)] if self._candidate else []
             head = fitting.fit(candidates, task, rows).head.cpu()
             provenance.stamp(head, weights, self._names)
-            head.groups = self.groups if head.uses_groups else None
+            head.groups = self.groups
             return head
 
         self.head = ranks.on_rank_zero(fit)

@@ -489,7 +489,7 @@ class CalibrationCallback(Callback):
             if head.uses_features and (name := self._tapped(self._heads)):
                 head.metadata[FEATURES_FROM] = name
             provenance.stamp(head, weights, self.group_names)
-            head.groups = self.groups if head.uses_groups else None
+            head.groups = self.groups or head.groups
             scalars = {self._reporter.tag("calibration/rows"): float(rows.observations())}
             for kind, errors in fitting.errors(rows, task, head).items():
                 scalars |= self._reporter.scalars(stage_of("calibration", kind), errors, 0)

@@ -1,12 +1,10 @@
 """One shrunken curve, or set of levels, for each feature, added to the logit.
 
 The terms are fitted jointly, by Newton's method. Levels too rare for a term of their own have a
-diagonal Hessian, and take their steps in turn. How far to trust each feature is estimated as it is
-for the groups of ``GroupSplines``.
+diagonal Hessian, and take their steps in turn.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,17 +13,12 @@ from torch.nn.functional import pad, softplus
 
 from torchmc._inputs.rows import LogitRows
 from torchmc._ops.cells import add_cell_sums
-from torchmc._ops.policy import HOST, allocate, moved, product_dtype, row_blocks
+from torchmc._ops.policy import allocate, product_dtype, row_blocks
 from torchmc._solvers.features.inputs import Reading
-from torchmc._solvers.features.terms import MOST_IN_A_SET, Sets, Terms, design
-from torchmc._solvers.splines.shrinkage import Belief, Shrinkage, Tiers, on_a_grid
+from torchmc._solvers.features.priors import RareLevels, TermPrior
+from torchmc._solvers.features.terms import Sets, Terms, design
 
-_TERM_BELIEF = Belief((0.03, 0.03, 0.03), overall=1.5, between_kinds=0.3, between_groups=0.7)
-_LEVEL_BELIEF = Belief((0.05, 0.05, 0.05), overall=1.5, between_kinds=0.5, between_groups=0.3)
-# Prior spreads, as multiples of a ramp's: of a straight term; of the score's trend beside those,
-# which repeat much of it; and of the intercept.
-_STRAIGHT_SCALE, _SCORE_SCALE, _INTERCEPT_SCALE = 12.0, 40.0, 4.0
-MOST_STEPS, _ROUNDS = 12, 2
+MOST_STEPS = 12
 _SETTLED = 1e-4  # a fall in the loss, as a share of it
 _HESSIAN_ROWS = 2**14
 _HALVINGS = 10
@@ -60,12 +53,14 @@ class AdditiveFit:
         self.inputs, self.terms = inputs, terms
         self.coefficients = self.logits.new_zeros(len(terms.source) + 1)
         self.level_effect = torch.zeros_like(reading.level_score)
+        self.is_sampled = len(self.logits) > max(_HESSIAN_ROWS, 8 * len(self.coefficients))
+        self.diagonal = torch.zeros_like(self.coefficients)  # of the Hessian over all rows
         self.grams = self._grams()
-        self.prior = _TermPrior(self.grams.sum(0), *sets)
+        self.prior = TermPrior(self.grams.sum(0), *sets)
         has_term = torch.zeros_like(self.level_effect, dtype=torch.bool)
         has_term[terms.start[len(terms.slope) :].long()] = True
         rare = (
-            _RareLevels(column, has_term)
+            RareLevels(column, has_term)
             for column in inputs[len(inputs) - len(reading.read_levels) :]
         )
         self.rare = [levels for levels in rare if len(levels.numbers) > 1]
@@ -137,7 +132,6 @@ class AdditiveFit:
             terms = pad(design(self.inputs[:, own], self.terms), (0, 0, 0, 1), value=1)
             terms = terms.to(product_dtype(terms.device)).mul_(curvature[own].sqrt().float())
             grams[number] = terms @ terms.T
-        self.is_sampled = len(fold) < len(self.fold)
         return grams * (self._slopes(slice(None))[1].sum() / curvature.sum().clamp(min=1e-300))
 
     def _hessian(self, gram: Tensor) -> Tensor:
@@ -163,18 +157,12 @@ class AdditiveFit:
         self.coefficients += share * move
         return gain
 
-    def _step_levels(self, levels: "_RareLevels") -> Tensor:
+    def _step_levels(self, levels: RareLevels) -> Tensor:
         cell = levels.cell.long()
         sums = self.logits.new_zeros(2, len(levels.numbers) + 1)
         pull, curvature = add_cell_sums(sums, cell, torch.stack(self._slopes(slice(None))))[:, :-1]
         pull = pull + curvature * levels.effect
-        prior = levels.prior
-        for _ in range(2 * _ROUNDS):
-            variance = 1 / (curvature.view_as(prior.precision) + prior.precision)
-            prior.precision = prior.reconsidered(
-                prior.precision, pull[:, None] * variance, variance
-            )
-        precision = prior.precision.flatten()
+        precision = levels.reconsidered(pull, curvature)
         move = pull / (curvature + precision) - levels.effect
         penalty = (precision * move) @ levels.effect, (precision * move) @ move
         share, gain = self._go(pad(move, (0, 1))[cell], *penalty)
@@ -194,79 +182,3 @@ class AdditiveFit:
         least, best = losses.nan_to_num(torch.inf).min(0, keepdim=True)
         self.logits.addcmul_(shares[best], move)
         return shares[best], 1 - least / losses[0]
-
-
-def _shrinkage(belief: Belief, sets: int, size: int, device: torch.device) -> Shrinkage:
-    ones = torch.ones(1, size, dtype=torch.float64, device=HOST)
-    tiers = Tiers(*moved(device, *on_a_grid(belief, ones)))
-    return Shrinkage(tiers, tiers.log_top.new_ones(1, sets), ends_with_everyone=False)
-
-
-class _RareLevels:
-    """Those of one column that have rows and no term; ``cell`` is each row's, or one past them."""
-
-    def __init__(self, column: Tensor, has_term: Tensor) -> None:
-        level = column.long()
-        is_rare = torch.zeros_like(has_term).index_fill_(0, level, True) & ~has_term
-        self.numbers = is_rare.nonzero()[:, 0]
-        self.cell = (is_rare.cumsum(0) - 1).where(is_rare, len(self.numbers)).int()[level]
-        self.effect = torch.zeros_like(self.numbers, dtype=torch.float64)
-        self.prior = _shrinkage(_LEVEL_BELIEF, len(self.numbers), 1, column.device)
-
-
-class _TermPrior:
-    """Each set of terms is turned to its principal directions, which are then to :class:`Shrinkage`
-    what a group's level, slope and bends are. A long set is cut into several.
-    """
-
-    def __init__(self, gram: Tensor, sizes: list[int], straight: int, of_score: int) -> None:
-        device, gram = gram.device, gram.to(HOST)
-        ends = torch.tensor([0, *sizes], device=HOST).cumsum(0).tolist()
-        turns = [
-            torch.linalg.eigh(gram[first:last, first:last]).eigenvectors.flip(1)
-            for first, last in pairwise(ends)
-        ]
-        parts = [
-            part
-            for size in (*sizes, 1)
-            for part in torch.arange(size, device=HOST).split(MOST_IN_A_SET)
-        ]
-        slot = torch.cat([n * MOST_IN_A_SET + part % MOST_IN_A_SET for n, part in enumerate(parts)])
-        turn = torch.block_diag(*turns, gram.new_full((1, 1), _INTERCEPT_SCALE))
-        turn[:straight] *= _STRAIGHT_SCALE
-        if straight and of_score:
-            turn[straight : straight + of_score, straight] *= _SCORE_SCALE
-        self.turn, self.back, self.slot = moved(
-            device, turn, turn.T / turn.square().sum(0)[:, None], slot
-        )
-        self.shrinkage = _shrinkage(_TERM_BELIEF, len(parts), MOST_IN_A_SET, device)
-
-    def _precision(self) -> Tensor:
-        return self.shrinkage.precision.flatten()[self.slot]
-
-    def best(self, hessian: Tensor, pull: Tensor) -> Tensor:
-        """The posterior mean, after reconsidering the prior."""
-        hessian, pull, prior = self.turn.T @ hessian @ self.turn, pull @ self.turn, self.shrinkage
-        for _ in range(_ROUNDS):
-            factor = torch.linalg.cholesky_ex(hessian + self._precision().diag()).L
-            covariance = torch.cholesky_inverse(factor)
-            mean, variance = torch.zeros_like(prior.precision), 1 / prior.precision
-            mean.view(-1)[self.slot] = covariance @ pull
-            variance.view(-1)[self.slot] = covariance.diagonal()
-            prior.precision = prior.reconsidered(prior.precision, mean, variance)
-        return self.turn @ self._turned_solution(hessian, pull)
-
-    def solved(self, hessians: Tensor, pulls: Tensor) -> Tensor:
-        """``(B, P + 1)`` under the prior as it is."""
-        penalty = self.back.T * self._precision() @ self.back
-        factor = torch.linalg.cholesky_ex(hessians + penalty).L
-        return torch.cholesky_solve(pulls[..., None], factor)[..., 0]
-
-    def _turned_solution(self, hessian: Tensor, pull: Tensor) -> Tensor:
-        factor = torch.linalg.cholesky_ex(hessian + self._precision().diag()).L
-        return torch.cholesky_solve(pull[..., None], factor)[..., 0]
-
-    def along(self, point: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
-        """The penalty's slope and second derivative."""
-        point, move = self.back @ point, self.back @ move
-        return (self._precision() * move) @ point, (self._precision() * move) @ move
