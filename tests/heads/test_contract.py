@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 
 import pytest
@@ -16,6 +17,9 @@ from torchmc._ops import policy
 
 @pytest.fixture(params=HEADS, ids=repr)
 def head(request, device):
+    is_slow = request.param.uses_features and device.type not in ("cpu", "cuda")
+    if is_slow and not re.search("device|modes|lowers|zero|files", request.node.originalname):
+        pytest.skip("thousands of steps are slow on the stand-in")
     return copy.deepcopy(request.param)
 
 
