@@ -1,27 +1,21 @@
 """``torchmc audit``."""
 
-import json
 from argparse import Namespace
 from dataclasses import replace
 
 import pyarrow as pa
 
-from torchmc._audit.auditing import check_settings
 from torchmc._audit.presenting import Audit
 from torchmc._inputs.tasks import task_named
 from torchmc._workflow.fitting import audits, discovery
 from torchmc.command.grouping import assign, declare, fit_groups, located
-from torchmc.command.labelled import about, audit_settings, read_labelled
-from torchmc.command.outputs import refuse_overwriting, writing
-from torchmc.tables.results import result_format, write_results
+from torchmc.command.labelled import audit_settings, read_labelled
+from torchmc.command.reporting import check_report, report
 
 
 def run(options: Namespace) -> int:
     """Audit a file. Returns 1 if ``--check`` was given and the verdict is not "leave"."""
-    refuse_overwriting([options.html, options.table], [options.file, options.conditions])
-    if options.table:
-        result_format(options.table)
-    check_settings(options.alpha, options.tolerance, options.simulations)
+    check_report(options)
     groups = declare(options)
     if groups and options.features is not None:
         raise ValueError("--discover finds its own groups, so it takes no --groups or --conditions")
@@ -42,11 +36,5 @@ def run(options: Namespace) -> int:
         pa.default_memory_pool().release_unused()
         names = groups.names if groups else None
         result = audits(rows, task, None, audit_settings(options), names, outputs)["raw"]
-    if options.html:
-        with writing(options.html):
-            result.to_html(options.html, about(options))
-    if options.table:
-        with writing(options.table):
-            write_results(result.to_frame(), options.table)
-    print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if options.json else result)
+    report(result, options)
     return int(options.check and result.verdict != "leave")

@@ -1,25 +1,19 @@
 """``torchmc compare``."""
 
-import json
 from argparse import Namespace
 
-from torchmc._audit.auditing import check_settings
 from torchmc._audit.comparing import check_threshold, compare
 from torchmc._inputs.slips import check_outputs
 from torchmc._inputs.tasks import BINARY, task_named
 from torchmc.command.grouping import assign, declare, fit_groups
-from torchmc.command.labelled import about, audit_settings, read_labelled
-from torchmc.command.outputs import refuse_overwriting, writing
+from torchmc.command.labelled import audit_settings, read_labelled
+from torchmc.command.reporting import check_report, report
 from torchmc.command.scores import read_scores
-from torchmc.tables.results import result_format, write_results
 
 
 def run(options: Namespace) -> int:
     """Compare the models whose scores a file holds."""
-    refuse_overwriting([options.html, options.table], [options.file, options.conditions])
-    if options.table:
-        result_format(options.table)
-    check_settings(options.alpha, options.tolerance, options.simulations)
+    check_report(options)
     check_threshold(options.threshold)
     models, groups = _models(options), declare(options)
     first, *others = models.values()
@@ -56,13 +50,7 @@ def run(options: Namespace) -> int:
             if key != "outputs"
         },
     )
-    if options.html:
-        with writing(options.html):
-            result.to_html(options.html, about(options))
-    if options.table:
-        with writing(options.table):
-            write_results(result.to_frame(), options.table)
-    print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if options.json else result)
+    report(result, options)
     return 0
 
 
