@@ -52,3 +52,8 @@ def test_dates_are_groups(split, scores, run):
     )
     report = json.loads(run(f"audit d.csv --score score --label label --groups {split} --json"))
     assert [group["count"] for group in report["groups"]] == [1054, 946]
+
+
+@pytest.mark.parametrize("models", ["label score", "score label", "score --against label"])
+def test_the_label_is_no_models_score(models, scores, run):
+    assert "is the label" in run(f"compare scores.csv --score {models} --label label", 2)

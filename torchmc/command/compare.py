@@ -6,7 +6,7 @@ from torchmc._audit.comparing import check_threshold, compare
 from torchmc._inputs.slips import check_outputs
 from torchmc._inputs.tasks import BINARY, task_named
 from torchmc.command.grouping import assign, declare, fit_groups
-from torchmc.command.labelled import audit_settings, read_labelled
+from torchmc.command.labelled import audit_settings, read_labelled, refuse_label_among
 from torchmc.command.reporting import check_report, report
 from torchmc.command.scores import read_scores
 
@@ -18,7 +18,8 @@ def run(options: Namespace) -> int:
     models, groups = _models(options), declare(options)
     first, *others = models.values()
     given = Namespace(**vars(options) | {"score": first})
-    columns = (name for own in others for name in own)
+    columns = [name for own in others for name in own]
+    refuse_label_among(columns, options)
     table, rows, task, outputs = read_labelled(
         options.file, given, task_named(options.task), groups, *columns
     )

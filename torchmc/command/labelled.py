@@ -72,9 +72,8 @@ def read_labelled(
 ) -> Labelled:
     """The table has the columns of ``groups`` and any ``others`` too."""
     grouped, features = groups.columns if groups else [], feature_names(options)
+    refuse_label_among(options.score + grouped, options)
     for label in options.label:
-        if loose(label) in map(loose, options.score + grouped):
-            raise ValueError(f"{label!r} is the label, so it cannot be a score or a group too")
         if loose(label) in map(loose, features or ()):
             raise ValueError(f"{label!r} is the label, so it cannot be a feature too")
     has_label_columns = task is not None and task.output and not task.sums_to_one
@@ -111,6 +110,12 @@ def read_labelled(
         confidence,
     )
     return Labelled(table, rows, task_of(logits, task), names)
+
+
+def refuse_label_among(scores_and_groups: list[str], options: Namespace) -> None:
+    for label in options.label:
+        if loose(label) in map(loose, scores_and_groups):
+            raise ValueError(f"{label!r} is the label, so it cannot be a score or a group too")
 
 
 def _one_of_many(table: FileColumns, name: str, options: Namespace) -> Tensor:
